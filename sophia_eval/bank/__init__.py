@@ -1,0 +1,1 @@
+"""Steering directions: arrays in, a Bank out. No model is loaded here."""

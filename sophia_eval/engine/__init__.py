@@ -1,0 +1,1 @@
+"""Everything that runs a model. torch and transformers live here alone."""

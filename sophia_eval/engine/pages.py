@@ -1,0 +1,91 @@
+"""The key-value cache: one preallocated pool of fixed-size pages, which sequences borrow and share."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+PAGE = 64  # tokens
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process may still take on a device."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container sees the host's memory, but may use only this
+    if limit.exists() and (allowed := limit.read_text().strip()).isdigit():
+        free = min(free, int(allowed) - psutil.Process().memory_info().rss)
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """What one attention call needs from the cache."""
+
+    query_heads: int
+    heads: int
+    key_size: int
+    value_size: int
+    window: int | None
+    dtype: torch.dtype
+    device: torch.device
+    source: int | None = None  # the earlier layer whose keys and values it reads, as in Gemma 4
+
+
+def pages_that_fit(layers: list[LayerShape], share: float) -> int:
+    page_bytes: Counter[torch.device] = Counter()
+    for layer in layers:
+        if layer.source is None:
+            page_bytes[layer.device] += PAGE * layer.heads * (layer.key_size + layer.value_size) * layer.dtype.itemsize
+    return min(int(free_memory(device) * share) // size for device, size in page_bytes.items())
+
+
+class Pool:
+    """Keys are [page, head, size, token] and values [page, head, token, size], the orders that attention reads."""
+
+    def __init__(self, layers: list[LayerShape], size: int) -> None:
+        self.layers: list[tuple[Tensor, Tensor]] = []
+        self._stores: list[Tensor] = []
+        for layer in layers:
+            if layer.source is None:
+                for tail in ((layer.key_size, PAGE), (PAGE, layer.value_size)):
+                    self._stores.append(torch.empty(size, layer.heads, *tail, dtype=layer.dtype, device=layer.device))
+                self.layers.append((self._stores[-2], self._stores[-1]))
+            else:
+                self.layers.append(self.layers[layer.source])
+        # A stack: pages are reused before new ones are touched, so a CPU commits only the memory in use.
+        self._free = list(reversed(range(size)))
+        self._users = [0] * size
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def take(self, count: int, like: int | None = None) -> list[int]:
+        """Fresh pages, zeroed (attention multiplies unused slots by zero, and 0 * NaN is NaN) or copies of one."""
+        pages = [self._free.pop() for _ in range(count)]
+        for page in pages:
+            for store in self._stores:
+                store[page] = 0 if like is None else store[like]
+        return self.share(pages)
+
+    def share(self, pages: list[int]) -> list[int]:
+        for page in pages:
+            self._users[page] += 1
+        return pages
+
+    def release(self, pages: list[int]) -> None:
+        for page in pages:
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._free.append(page)

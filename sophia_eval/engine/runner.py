@@ -1,0 +1,117 @@
+"""Feeding sequences to a model, through the fastest backend that gives the model's own outputs."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sophia_eval.engine import tuning
+from sophia_eval.engine.load import Model
+from sophia_eval.engine.paged import Paged, paged_attention, survey
+from sophia_eval.engine.pages import LayerShape
+from sophia_eval.engine.residual import Residuals
+from sophia_eval.engine.sequence import Sequence
+from sophia_eval.engine.serial import Serial
+from sophia_eval.errors import SophiaError, first_line
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fed:
+    """What one pass gave for one sequence."""
+
+    sequence: Sequence
+    start: int  # the first position read
+    output: Tensor  # the last position's logits [vocabulary], or every position's final hidden state [token, width]
+    residuals: Tensor | None  # [token, layer read, width]
+
+
+class Session:
+    """A model with its cache and hooks in place."""
+
+    def __init__(self, backend: Paged | Serial) -> None:
+        self._backend = backend
+        self.fork = backend.fork
+        self.release = backend.release
+
+    def step(self, sequences: list[Sequence], logits: bool) -> list[Fed]:
+        """One pass over as many of the sequences' unread tokens as fit. The others wait, in their order."""
+        work, output, residuals = self._backend.step(sequences, logits)
+        counts = [count for _, count in work]
+        outputs = output.unbind() if logits else output.split(counts)
+        layers = [None] * len(work) if residuals is None else residuals.split(counts)
+        fed = [Fed(each, each.cached, *parts) for (each, _), *parts in zip(work, outputs, layers, strict=True)]
+        for each, count in work:
+            each.cached += count
+        return fed
+
+
+class Runner:
+    """Prepares a model once, and opens sessions on it."""
+
+    def __init__(self, model: Model, compile: bool = False) -> None:
+        self.model = model
+        self._compiled = torch.compile(model.network, dynamic=True) if compile else None
+        self._forwards = {} if compile else tuning.pack(model.network)
+        self._layers: list[LayerShape] | None = None
+        try:
+            with torch.inference_mode():
+                self._layers = survey(model)
+            self._check()
+        except Exception as reason:  # an unknown architecture can fail in any way
+            self._layers, self._forwards = None, {}
+            try:
+                self._check()
+            except Exception as error:
+                kind = type(model.network).__name__
+                raise SophiaError(
+                    f"cannot steer {model.name} ({kind}: {first_line(error)}): use another model"
+                ) from error
+            logger.warning("%s is decoded one row at a time (%s)", model.name, first_line(reason))
+
+    @property
+    def paged(self) -> bool:
+        return self._layers is not None
+
+    @contextmanager
+    def session(self, residuals: Residuals, lengths: list[int], share: float, eager: bool = False) -> Iterator[Session]:
+        """`lengths` are the most that may be cached at once, and `share` is the part of free memory to stay within."""
+        with ExitStack() as scope:
+            scope.enter_context(torch.inference_mode())
+            scope.enter_context(tuning.using(self._forwards))
+            scope.enter_context(residuals.hooked())
+            if self._layers is None:
+                yield Session(Serial(self.model, residuals))
+                return
+            scope.enter_context(paged_attention(self.model))
+            backend = Paged(self.model, self._layers, residuals, lengths, share)
+            if self._compiled is not None and not eager:
+                backend.network = self._compiled
+            yield Session(backend)
+
+    def _check(self) -> None:
+        """Two sequences, prefilled and then decoded, must give the logits of the model's own forward."""
+        model, texts = self.model, ([5, 9, 3, 7, 4], [8, 6, 11])
+        with torch.inference_mode():
+            expected = [
+                model.network(torch.tensor([text], device=model.device)).logits[0, -1].float() for text in texts
+            ]
+        sequences = [Sequence(text[:-1]) for text in texts]
+        found: dict[Sequence, Fed] = {}
+        with self.session(Residuals(model, read=[len(model.blocks) - 1]), [8, 8], 0.5, eager=True) as session:
+            for _ in range(2):
+                while waiting := [sequence for sequence in sequences if sequence.unread]:
+                    found.update({fed.sequence: fed for fed in session.step(waiting, logits=True)})
+                for sequence, text in zip(sequences, texts, strict=True):
+                    sequence.append(text[-1], None)
+        tolerance = 1e-3 if model.network.dtype == torch.float32 else 0.1
+        for sequence, logits in zip(sequences, expected, strict=True):
+            fed = found[sequence]
+            if fed.residuals is None or fed.residuals.shape != (1, 1, model.config.hidden_size):
+                raise NotImplementedError("its blocks do not return one residual stream")
+            if not (fed.output.float() - logits).norm() <= tolerance * logits.norm():
+                raise NotImplementedError("cached decoding does not match its own forward pass")

@@ -1,0 +1,116 @@
+"""Tiny random models, a byte-level tokenizer, and banks for them."""
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers
+
+from sophia_eval.bank.store import Bank
+from sophia_eval.engine.decode import decode
+from sophia_eval.engine.load import Model, Tokenizer
+from sophia_eval.states import Scale, States
+from sophia_eval.steps import StepRules
+
+WIDTH = 32
+RULES = StepRules(thinking_cap=24, plain_cap=24)
+TEMPLATE = "{% for message in messages %}<user>{{ message.content }}{% endfor %}<model>"
+# Whole phrases as single tokens, so that a random model often writes a marker.
+PHRASES = [
+    f"{stop}{marker}{after}" for stop in (". ", "\n", "? ") for marker in ("Wait", "So", "But") for after in " ,l"
+]
+SHAPE = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 48,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.3,
+    "tie_word_embeddings": False,
+}
+GEMMA = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 4,
+    "final_logit_softcapping": 30.0,
+}
+
+
+def tokenizer(special=(), template=TEMPLATE):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Backend(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<pad>")
+    wrapped.add_tokens(PHRASES)
+    wrapped.add_special_tokens({"additional_special_tokens": ["<user>", "<model>", *special]})
+    wrapped.chat_template = template
+    return wrapped
+
+
+def model(kind="llama", seed=0, words=None, **changes):
+    words = words or tokenizer()
+    settings = SHAPE | {
+        "vocab_size": len(words),
+        "eos_token_id": words.eos_token_id,
+        "pad_token_id": words.pad_token_id,
+    }
+    if kind.startswith("gemma4"):
+        settings |= GEMMA | {"vocab_size_per_layer_input": len(words)}
+    if kind == "qwen3":
+        settings["head_dim"] = 16
+    settings = settings | {"bos_token_id": None} | changes
+    # Gemma 4 as it ships keeps its blocks under `language_model`.
+    config = transformers.AutoConfig.for_model(kind, **{"text_config": settings, "tie_word_embeddings": False} if kind == "gemma4" else settings)
+    torch.manual_seed(seed)
+    network = transformers.AutoModelForCausalLM.from_config(config)
+    network.get_output_embeddings().weight.data[words.convert_tokens_to_ids(PHRASES)] *= 1.3
+    network.generation_config.eos_token_id = words.eos_token_id
+    return Model(network, Tokenizer(words), f"tiny-{kind}")
+
+
+def save(model, folder):
+    model.network.save_pretrained(folder)
+    model.tokenizer.backend.save_pretrained(folder)
+    return str(folder)
+
+
+def bank(target, embedder, states=2, **changes):
+    """Random states and vectors: enough to make every gate fire often."""
+    rng = np.random.default_rng(0)
+    names = [*(f"exit.{state}" for state in range(states)), "global", "finish", "goto.0.1"]
+    scale = Scale(np.zeros(WIDTH, np.float32), np.ones(WIDTH, np.float32))
+    settings = {
+        "target": target.id,
+        "embedder": embedder.id,
+        "dataset": "starter",
+        "prompt": target.tokenizer.prompt_hash("starter"),
+        "max_tokens": 80,
+        "rules": RULES,
+        "layers": (2, 3),
+        "probe": 1,
+        "seed": 42,
+        "alpha": 0.3,
+        "finish_alpha": 0.3,
+        "threshold": 0.4,
+        "questions": {},
+        "prefixes": (),
+        "finish_prefixes": (),
+        "settings": {},
+        "summary": {},
+        "states": States(scale, rng.standard_normal((states, WIDTH), np.float32) * 0.1),
+        "probe_scale": scale,
+        "vectors": {name: rng.standard_normal((2, WIDTH), np.float32) for name in names},
+    }
+    return Bank(**settings | changes)
+
+
+def results(runner, requests, **options):
+    """In the order of requests, then arms."""
+    found = []
+    decode(runner, requests, found.append, **options)
+    return sorted(found, key=lambda result: (result.request, result.arm))
