@@ -1,0 +1,138 @@
+"""The `sophia-eval` command line: its arguments, and one line for each fault."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from sophia_eval import __version__, commands
+from sophia_eval.errors import SophiaError
+from sophia_eval.problems import DATASETS
+
+_FAULT = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SophiaError(f"{message}: see `{self.prog} --help`")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return parse
+
+
+def finite_number(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number")
+    return float(text)
+
+
+def _batch_size(text: str) -> int | None:
+    return None if text == "auto" else _at_least(1)(text)
+
+
+def _loading(add: Callable[..., Any]) -> None:
+    add("--device", help="default: a GPU if there is one")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on a GPU, float32 on a CPU")
+    add("--revision", help="of the model")
+    add("--parallelize", action="store_true", help="spread the model over all GPUs")
+    add("--trust-remote-code", action="store_true", help="for the model that you name with --model")
+    add("--batch-size", type=_batch_size, help="rows decoded together (default: auto)")
+
+
+def _questions(add: Callable[..., Any]) -> None:
+    add("--model", required=True, help="a hub id or a folder")
+    add("--dataset", required=True, choices=DATASETS)
+    add("--data-dir", help="read <dataset>/<split>.jsonl here, not from the hub (also SOPHIA_DATA_DIR)")
+    add("--questions", metavar="FILE", help="your own questions, prompted and graded as --dataset is")
+    add("--max-tokens", type=_at_least(1), help="the budget of a response")
+
+
+def _output(add: Callable[..., Any], name: str) -> None:
+    add("--out", required=True, type=Path, metavar=name, help="the same command resumes it")
+    add("--overwrite", action="store_true", help="replace what is there")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="sophia-eval", description="Steer language models out of reasoning self-loops.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    group = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, handler: Callable[[argparse.Namespace], int | None]) -> Callable[..., Any]:
+        sub = group.add_parser(name, help=handler.__doc__, description=handler.__doc__, allow_abbrev=False)
+        sub.set_defaults(handler=handler)
+        return sub.add_argument
+
+    add = command("demo", commands.demo)
+    _output(add, "DIR")
+
+    add = command("collect", commands.collect)
+    _questions(add)
+    _output(add, "TRACES")
+    add("--limit", type=_at_least(1), default=500, help="questions (default: 500)")
+    add("--layers", help="to record, as 18-35 (default: the paper's, or the upper half)")
+    _loading(add)
+
+    add = command("import", commands.import_)
+    add("file", type=Path, help="JSONL, JSON, CSV, Parquet, or an lm-eval sample log")
+    add("--dataset", required=True, choices=DATASETS)
+    _output(add, "TRACES")
+    for role in ("question", "response", "gold"):
+        add(f"--{role}-column", metavar="NAME")
+
+    add = command("build", commands.build)
+    add("traces", type=Path)
+    _output(add, "BANK")
+    add("--model", help="the model to steer (default: the one that made the traces)")
+    add("--embedder", help="the base model that finds the states (default: the preset's, or Qwen/Qwen3-4B-Base)")
+    add("--layers", help="to patch, as 18-35 (default: those recorded)")
+    add("--states", type=_at_least(2), default=5, help="K (default: 5)")
+    add("--seed", type=_at_least(0), default=42, help="of K-means, the split and the random control (default: 42)")
+    add("--prefixes", type=_at_least(1), default=30, help="held-out prefixes for each state (default: 30)")
+    add("--alpha", type=finite_number, help="in place of the preset's or the calibrated one")
+    add("--finish-alpha", type=finite_number, help="in place of the calibrated one")
+    add("--threshold", type=finite_number, help="of the finish gate, in place of the calibrated one")
+    _loading(add)
+
+    add = command("run", commands.run)
+    _questions(add)
+    add("--bank", help="a bank, or a folder of them by dataset (default: the one that ships)")
+    _output(add, "RUN")
+    add("--recipe", default="paper", help="paper (default), finish, global, goto, or module:Class")
+    add("--baselines", action="store_true", help="add the rows penalty, sampling, nowait and cut")
+    add("--limit", type=_at_least(0), help="questions (default: all; 0: the hit rate alone)")
+    add("--prefixes", type=_at_least(0), help="replayed for each state (default: all; 0: no hit rate)")
+    add("--alpha", type=finite_number)
+    add("--layers")
+    add("--seed", type=_at_least(0))
+    add("--target", type=_at_least(0), help="the state that goto aims for")
+    add("--min-dwell", type=_at_least(1), default=2, help="steps in one state before the gate fires (default: 2)")
+    add("--embedder", help="a local copy of the bank's embedder")
+    _loading(add)
+
+    add = command("report", commands.report)
+    add("runs", nargs="+", type=Path, metavar="RUN")
+    add("--format", default="markdown", choices=("markdown", "csv", "latex", "json"))
+    add("--out", type=Path, metavar="FILE", help="default: standard output")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parser().parse_args(argv)
+        return arguments.handler(arguments) or 0
+    except SophiaError as error:
+        print(f"sophia-eval: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return _FAULT
+    except KeyboardInterrupt:
+        print("sophia-eval: interrupted: the same command resumes", file=sys.stderr)
+        return 130

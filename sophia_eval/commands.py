@@ -1,0 +1,111 @@
+"""What each command does. Each imports its own needs, so that `--help` and `report` never wait for torch."""
+
+import sys
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from sophia_eval import storage
+from sophia_eval.presets import DEMO_MODEL
+from sophia_eval.problems import budget, fitting_split, load_problems
+from sophia_eval.records import BASELINES, CONDITIONS
+from sophia_eval.runs import Run
+from sophia_eval.traces import TraceSet
+
+T = TypeVar("T")
+
+
+def _take(kind: type[T], arguments: Namespace, **others: Any) -> T:
+    """A settings object, from the arguments of the same names."""
+    names = [field.name for field in fields(kind) if field.name not in others]  # type: ignore[arg-type]
+    return kind(**{name: getattr(arguments, name) for name in names}, **others)
+
+
+def _summarise(traces: TraceSet) -> None:
+    marks = [(trace.correct is not None, bool(trace.correct), trace.truncated) for trace in traces]
+    graded, correct, cut_off = map(sum, zip(*marks, strict=True))
+    print(f"{len(traces)} traces in {traces.folder}: {correct} of {graded} correct, {cut_off} cut off")
+
+
+def _print_tables(*runs: Run) -> None:
+    from sophia_eval.report.formats import FORMATS
+
+    print(FORMATS["markdown"](runs))
+
+
+def demo(arguments: Namespace) -> None:
+    """Run four conditions on the synthetic starter questions with a small model, and print the tables."""
+    from sophia_eval.engine.generator import Steering
+    from sophia_eval.harness.run import Bench, Plan
+
+    bench = Bench(DEMO_MODEL, None)
+    plans = [
+        Plan("starter", Steering(recipe), limit=12, prefixes=count) for recipe, count in (("paper", 3), ("finish", 12))
+    ]
+    _print_tables(*(bench.run(plan, arguments.out / plan.steering.recipe, arguments.overwrite) for plan in plans))
+
+
+def collect(arguments: Namespace) -> None:
+    """Generate greedy traces, grade them and cache them."""
+    split = fitting_split(arguments.dataset, arguments.data_dir)
+    problems = load_problems(arguments.dataset, split, arguments.data_dir, arguments.questions)
+    from sophia_eval.engine.collect import collect
+    from sophia_eval.engine.load import LoadOptions
+
+    traces = collect(
+        arguments.model,
+        _take(LoadOptions, arguments),
+        problems,
+        arguments.out,
+        max_tokens=arguments.max_tokens or budget(arguments.dataset),
+        limit=arguments.limit,
+        layers=arguments.layers,
+        batch_size=arguments.batch_size,
+        overwrite=arguments.overwrite,
+    )
+    if traces:
+        _summarise(traces)
+
+
+def import_(arguments: Namespace) -> None:
+    """Grade and cache traces that were made elsewhere."""
+    from sophia_eval.importing import Columns, import_traces
+
+    columns = Columns(arguments.question_column, arguments.response_column, arguments.gold_column)
+    _summarise(import_traces(arguments.file, arguments.dataset, arguments.out, columns, arguments.overwrite))
+
+
+def build(arguments: Namespace) -> None:
+    """Fit states and vectors on cached traces, choose held-out prefixes, and calibrate alpha."""
+    from sophia_eval.bank.describe import describe
+    from sophia_eval.engine.build import BuildSettings, build
+    from sophia_eval.engine.load import LoadOptions
+
+    settings, options = _take(BuildSettings, arguments), _take(LoadOptions, arguments)
+    print(
+        describe(build(arguments.traces, arguments.out, settings, options, arguments.batch_size, arguments.overwrite))
+    )
+
+
+def run(arguments: Namespace) -> None:
+    """Evaluate every condition through lm-eval, and print the tables."""
+    from sophia_eval.engine.generator import Steering
+    from sophia_eval.engine.load import LoadOptions
+    from sophia_eval.harness.run import Bench, Plan
+
+    conditions = CONDITIONS + BASELINES if arguments.baselines else CONDITIONS
+    plan = _take(Plan, arguments, steering=_take(Steering, arguments), conditions=conditions)
+    _print_tables(
+        _take(Bench, arguments, options=_take(LoadOptions, arguments)).run(plan, arguments.out, arguments.overwrite)
+    )
+
+
+def report(arguments: Namespace) -> None:
+    """Print the accuracy, token and hit-rate tables of stored runs."""
+    from sophia_eval.report.formats import FORMATS
+
+    text = FORMATS[arguments.format]([Run.load(folder) for folder in arguments.runs]).encode(errors="replace")
+    if arguments.out:
+        storage.write_bytes(arguments.out, text)
+    else:
+        sys.stdout.buffer.write(text)

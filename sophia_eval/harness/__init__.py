@@ -1,0 +1,1 @@
+"""The lm-eval model and tasks. lm-eval lives here alone."""

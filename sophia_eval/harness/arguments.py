@@ -1,0 +1,52 @@
+"""Checking lm-eval's model and generation arguments, before anything loads."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from sophia_eval.engine.sampling import Sampling
+from sophia_eval.errors import SophiaError, require_choice
+
+# HFLM hands what it does not know to `from_pretrained`. These are the ones that make sense there.
+_LOADING = ("attn_implementation", "cache_dir", "device_map", "local_files_only", "use_safetensors", "variant")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def check_model_arguments(given: Iterable[str], ours: Iterable[str]) -> None:
+    known = {*inspect.signature(HFLM.__init__).parameters, *_LOADING, *ours} - {"self", "kwargs"}
+    for name in given:
+        if name in ("token", "use_auth_token", "hf_token"):
+            raise SophiaError("lm-eval copies model arguments into its results file: set HF_TOKEN instead of token=")
+        require_choice("model argument", name, known)
+
+
+def parse_batch_size(batch_size: int | str | None, most: int | None = None) -> int | None:
+    """None means auto."""
+    if batch_size is None or str(batch_size).startswith("auto"):
+        return most
+    if not str(batch_size).isdecimal() or not int(batch_size):
+        raise SophiaError(f"batch_size is {batch_size!r}: give auto, or a whole number above 0")
+    return int(batch_size)
+
+
+def parse_generation(
+    arguments: dict[str, Any], budget: int, defaults: Sampling
+) -> tuple[int, tuple[str, ...], Sampling]:
+    """The budget, stop strings and sampling that a request asks for. Greedy takes nothing from the model's config."""
+    try:
+        settings = dict(normalize_gen_kwargs(arguments, budget))
+        budget, stop, sample = (settings.pop(name) for name in ("max_gen_toks", "until", "do_sample"))
+        if settings.pop("num_beams", 1) != 1 or budget < 1:
+            raise SophiaError("generation needs num_beams of 1 and a budget above 0: mend --gen_kwargs")
+        for name in settings:
+            require_choice("generation argument", name, (*_SAMPLING, "max_gen_toks", "until", "do_sample"))
+        if sample:
+            sampling = Sampling(**vars(defaults) | settings)
+        else:
+            sampling = Sampling(repetition_penalty=settings.get("repetition_penalty", 1.0))
+    except (TypeError, ValueError) as error:
+        raise SophiaError(f"a generation argument is not a number ({error}): mend --gen_kwargs") from error
+    return budget, tuple(str(text) for text in stop if text), sampling

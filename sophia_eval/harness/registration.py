@@ -1,0 +1,68 @@
+"""Adding our model and tasks to lm-eval's own. Importing this loads neither torch nor a model."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+from sophia_eval.errors import SophiaError
+
+
+def register() -> None:
+    """Do by hand what the start-up hook does."""
+    register_model()
+    register_tasks()
+
+
+def register_model() -> None:
+    import lm_eval.models  # noqa: F401  (its own models must be in the registry first)
+    from lm_eval.api.registry import model_registry
+
+    if "sophia" not in model_registry:
+        model_registry.register("sophia", target="sophia_eval.harness.model:SophiaLM")
+
+
+def register_tasks() -> None:
+    """Put our task folder among the defaults of every TaskManager. A user's `include_path` still wins."""
+    from lm_eval.tasks.manager import TaskManager
+
+    original = TaskManager.__init__
+    if hasattr(original, "sophia"):
+        return
+
+    @functools.wraps(original)
+    def with_our_tasks(
+        self: Any,
+        verbosity: Any = None,
+        include_path: Any = None,
+        include_defaults: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        from sophia_eval.storage import package_data
+
+        paths = [include_path] if isinstance(include_path, str | Path) else list(include_path or ())
+        ours = [package_data("tasks")] if include_defaults else []
+        original(self, verbosity, [*ours, *paths], include_defaults, *args, **kwargs)
+        self.include_path = include_path
+
+    with_our_tasks.sophia = True  # type: ignore[attr-defined]
+    TaskManager.__init__ = with_our_tasks
+
+
+def under_lm_eval_command() -> bool:
+    return "lm_eval._cli.run" in sys.modules
+
+
+def shorten_our_errors() -> None:
+    """Under the `lm_eval` command, end on our one line and not on a traceback."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if isinstance(error, SophiaError):
+            print(f"sophia-eval: {error}", file=sys.stderr)
+        else:
+            previous(kind, error, traceback)
+
+    if under_lm_eval_command():
+        sys.excepthook = hook

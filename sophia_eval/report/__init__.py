@@ -1,0 +1,1 @@
+"""Tables, figures, pages and the regression check, made from stored records."""

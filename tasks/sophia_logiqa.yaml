@@ -1,0 +1,2 @@
+include: _answers.yaml.inc
+task: sophia_logiqa
