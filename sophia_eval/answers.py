@@ -42,14 +42,14 @@ def unstyled(text: str) -> str:
     for _ in range(2):
         text = _STYLE.sub(r"\1", text)
     text = re.sub(r"(?<=\d)(?:\\[,;: ]|[\u00a0\u2009\u202f]|,\\[!,] ?|\{,\})(?=\d{3}(?!\d))", ",", text)
-    text = re.sub(r"\\[,;: ]|~|\\q?quad", " ", text.replace("\\\\", "\\\\ \0")).replace(" \0", "")
+    text = re.sub(r"(\\\\)|\\[,;: ]|~|\\q?quad", lambda match: match[1] or " ", text)  # a row break is no space
     text = re.sub(r"\\!|\\?[$€£¥₹]|\\(?:left|right|displaystyle)(?![a-z])", "", text)
     return re.sub("[\u2212\u2013\u2010\u2011]", "-", text).replace("\\%", "%")
 
 
 def _numbers(text: str) -> list[Fraction | None]:
     """Every number in the text. None stands for a division by zero."""
-    text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", re.sub("[²³]", "", unstyled(text)))
+    text = re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", re.sub(r"[²³]|(?<=\d):00(?!\d)", "", unstyled(text)))
     text = unicodedata.normalize("NFKC", text).replace("\u2044", "/")
     text = re.sub(r"(\d?) ?\\[dt]?frac\s?(?:\{(\d+)\}|(\d))\s?(?:\{(\d+)\}|(\d))", _plain_fraction, text)
     values: list[Fraction | None] = []
@@ -111,14 +111,17 @@ def final_expression(text: str) -> str | None:
     return None if number is None else str(number)
 
 
+# "A" and small letters are also words and variables, so they count only in brackets or where a phrase ends.
 _LETTER = (
-    r"(?:[(\[]([A-Ea-e])[)\]]|([B-E])(?![\w'’<>=+^/-])|([Aa-e])(?=\s*(?:$|[.,:;)\n-]))|(A)(?= (?:is|because|and|or)\b))"
+    r"(?:[(\[]([A-Ea-e])[)\]]|([B-E])(?![\w'’<>=+^/-])"
+    r"|([Aa-e])(?=\s*(?:$|[.,:;)\n-]))|(A)(?= (?:is|because|and|or)\b))"
 )
 _LEADING = re.compile(rf"[\s:]*(?:(?i:option|choice|letter)\s*)?{_LETTER}")
 _HEDGE = re.compile(r"[\s)]*(?:,|/|or|and)\s*\(?[A-E]\b")
 _LETTER_CUE = re.compile(
     r"\b(?:answer|option|choice)(?: to (?:this|the) \w+)?\s*(?:is|:|=|would be|should be|must be)"
-    r"|\bfinal answer\b|\bI (?:would |will )?(?:choose|pick|select)\b|\b(?:corresponds to|matches|which is) (?=option|choice)",
+    r"|\bfinal answer\b|\bI (?:would |will )?(?:choose|pick|select)\b"
+    r"|\b(?:corresponds to|matches|which is) (?=option|choice)",
     re.IGNORECASE,
 )
 _ENDORSED = re.compile(r"(?:(?i:option|choice) \(?|\()([A-E])\)? is (?:the )?(?:correct|right|best|answer)\b")

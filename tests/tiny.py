@@ -40,13 +40,13 @@ GEMMA = {
 }
 
 
-def tokenizer(special=(), template=TEMPLATE):
+def tokenizer(special=(), template=TEMPLATE, phrases=PHRASES):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Backend(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<pad>")
-    wrapped.add_tokens(PHRASES)
+    wrapped.add_tokens(list(phrases))
     wrapped.add_special_tokens({"additional_special_tokens": ["<user>", "<model>", *special]})
     wrapped.chat_template = template
     return wrapped
@@ -65,12 +65,26 @@ def model(kind="llama", seed=0, words=None, **changes):
         settings["head_dim"] = 16
     settings = settings | {"bos_token_id": None} | changes
     # Gemma 4 as it ships keeps its blocks under `language_model`.
-    config = transformers.AutoConfig.for_model(kind, **{"text_config": settings, "tie_word_embeddings": False} if kind == "gemma4" else settings)
+    config = transformers.AutoConfig.for_model(
+        kind, **{"text_config": settings, "tie_word_embeddings": False} if kind == "gemma4" else settings
+    )
     torch.manual_seed(seed)
     network = transformers.AutoModelForCausalLM.from_config(config)
-    network.get_output_embeddings().weight.data[words.convert_tokens_to_ids(PHRASES)] *= 1.3
+    network.get_output_embeddings().weight.data[[words.vocab[each] for each in PHRASES if each in words.vocab]] *= 1.3
     network.generation_config.eos_token_id = words.eos_token_id
     return Model(network, Tokenizer(words), f"tiny-{kind}")
+
+
+def scripted(words, follows):
+    """A Llama with idle blocks, which answers each listed token with the next. Its last 4 dimensions are free."""
+    made = model(words=words)
+    for name, weight in made.network.named_parameters():
+        weight.data.fill_("norm" in name)
+    for dimension, (token, successor) in enumerate(follows.items()):
+        [token], [successor] = made.tokenizer.encode(token), made.tokenizer.encode(successor)
+        made.network.get_input_embeddings().weight.data[token, dimension] = 1
+        made.network.get_output_embeddings().weight.data[successor, dimension] = 1
+    return made
 
 
 def save(model, folder):

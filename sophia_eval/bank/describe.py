@@ -28,7 +28,7 @@ def describe(bank: Bank) -> str:
         "",
         tabulate(rows, columns, "github", floatfmt=".2f", missingval="-"),
         "",
-        f"paper: the gate would fire at {summary['gate_rate']:.0%} of step boundaries; {_alpha(summary['calibration'])}.",
+        f"paper: the gate would fire at {summary['gate_rate']:.0%} of markers; {_alpha(summary['calibration'])}.",
     ]
     if "finish" in bank.vectors:
         caught, touched = ("{} of {}".format(*finish[key]) for key in ("cut_off_caught", "sound_touched"))
@@ -37,9 +37,7 @@ def describe(bank: Bank) -> str:
             f"development traces; {_alpha(summary['finish_calibration'])}."
         )
     else:
-        lines.append(
-            f"finish: no vector, from {finish['concluding']} concluding and {finish['repeated']} repeated steps."
-        )
+        lines.append(f"finish: no vector, from {finish['concluding']} concluding and {finish['going_on']} other steps.")
     if (summary["one_state_traces"] or 0) > _MOSTLY_ONE_STATE:
         lines.append(
             f"{summary['one_state_traces']:.0%} of traces with three steps or more never leave one state: "

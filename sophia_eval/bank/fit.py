@@ -13,8 +13,8 @@ from sophia_eval.transcript import Piece
 ROLES = ("fit", "development", "held_out")
 _GOTO_SUPPORT = 3  # steps in each pool; the paper's own vectors need only one
 _FINISH_SUPPORT = 5
-_TOUCHED = 0.1  # the share of sound development traces on which the `finish` gate may fire
-_ENOUGH_CORRECT = 20
+TOUCHED = 0.1  # the share of correct development traces in which the `finish` gate may fire
+_ENOUGH_CORRECT = 10
 
 
 @dataclass
@@ -87,28 +87,35 @@ def similarities(probes: Array, pieces: Sequence[Piece], scale: Scale) -> list[f
     return [novelty.add(mean, piece.end - piece.start) for mean, piece in zip(probes, pieces, strict=True)]
 
 
-def sound_traces(traces: Sequence[Observed]) -> list[Observed]:
-    """Those that steering should leave alone: the correct ones, or for a model with too few, all that end."""
+def sound_traces(traces: Sequence[Observed]) -> tuple[list[Observed], float]:
+    """The traces that steering should leave alone, and the share of them in which the `finish` gate may fire.
+
+    A model that is hardly ever right has little to lose. Its traces that end without a repeat stand in.
+    """
     correct = [trace for trace in traces if trace.correct]
-    return correct if len(correct) >= _ENOUGH_CORRECT else [trace for trace in traces if not trace.truncated]
+    if len(correct) >= _ENOUGH_CORRECT:
+        return correct, TOUCHED
+    return [trace for trace in traces if not trace.truncated and not any(trace.repeats)], 2 * TOUCHED
 
 
-def finish_threshold(sound: Iterable[Sequence[float]]) -> float:
-    """The lowest similarity that at most a tenth of these traces reach before their last piece."""
+def finish_threshold(sound: Iterable[Sequence[float]], touched: float) -> float:
+    """The lowest similarity that at most a share `touched` of these traces reach before their last piece."""
     peaks = sorted((max(similarity[:-1], default=-1.0) for similarity in sound), reverse=True)
     # With no evidence, or only short traces, fire on nothing less than a close likeness.
-    return max(peaks[int(len(peaks) * _TOUCHED)] + 1e-4, 0.5) if peaks else 0.95
+    return max(peaks[int(len(peaks) * touched)] + 1e-4, 0.5) if peaks else 0.95
 
 
-def finish_vector(traces: Sequence[Observed], threshold: float) -> tuple[Array | None, int, int]:
-    """Concluding pieces minus repeated ones, with the size of each pool."""
+def finish_vector(traces: Sequence[Observed]) -> tuple[Array | None, int, int]:
+    """Concluding pieces minus those that go on, repeats among them, with the size of each pool.
+
+    Subtracting the repeats alone gives a direction that ends fewer loops (docs/method.md).
+    """
     sums, counts = np.zeros((2, *traces[0].means().shape[1:]), np.float64), [0, 0]
     for trace in traces:
         means = trace.means()
-        for piece, near, mean in zip(trace.pieces, trace.similarity, means, strict=True):
-            concludes = piece is trace.pieces[-1] and not trace.truncated
-            if piece.step if concludes else trace.repeats[piece.step] or near >= threshold:
-                sums[int(not concludes)] += mean
-                counts[not concludes] += 1
+        concludes = not trace.truncated and len(trace.states) > 1
+        for pool, rows in enumerate((means[-1:], means[:-1]) if concludes else (means[:0], means)):
+            sums[pool] += rows.sum(0, dtype=np.float64)
+            counts[pool] += len(rows)
     supported = min(counts) >= _FINISH_SUPPORT
     return (sums[0] / counts[0] - sums[1] / counts[1]).astype(np.float32) if supported else None, counts[0], counts[1]

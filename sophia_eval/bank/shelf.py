@@ -63,7 +63,8 @@ def check_unseen(bank: Bank, questions: Iterable[str]) -> None:
     """Refuse to score questions (given by hash) that the bank has seen."""
     if shared := set(questions) & {question for role in bank.questions.values() for question in role}:
         raise SophiaError(
-            f"{len(shared)} of these questions were used to build the bank: evaluate on others, or build it from a train split"
+            f"{len(shared)} of these questions were used to build the bank: "
+            "evaluate on others, or build it from a train split"
         )
 
 

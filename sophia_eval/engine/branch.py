@@ -84,7 +84,7 @@ class Branch:
         self._queue_pieces()
 
     def choose(self, fed: Fed, best: int) -> list["Branch"]:
-        """Take a pass's output and pick the next token, parting the arms that disagree. Empty while still prefilling."""
+        """Pick the next token from a pass's output, parting the arms that disagree. Empty while still prefilling."""
         if self._tape and fed.residuals is not None:
             self._tape.feed(fed.start, fed.residuals)
         if self.sequence.unread:

@@ -133,13 +133,13 @@ class _Builder:
             raise SophiaError(
                 "no state has both a crosser and a stayer, so there is no vector: collect more or longer traces"
             )
-        sound = fit.sound_traces(self._development)
+        sound, touched = fit.sound_traces(self._development)
         threshold = (
-            fit.finish_threshold(each.similarity for each in sound)
+            fit.finish_threshold((each.similarity for each in sound), touched)
             if settings.threshold is None
             else settings.threshold
         )
-        finish, concluding, repeated = fit.finish_vector(self._fit, threshold)
+        finish, concluding, going_on = fit.finish_vector(self._fit)
         if finish is not None:
             vectors["finish"] = finish
         if broken := [name for name, vector in vectors.items() if not np.isfinite(vector).all()]:
@@ -149,7 +149,7 @@ class _Builder:
             "windowed": self._windowed,
             "finish": {
                 "concluding": concluding,
-                "repeated": repeated,
+                "going_on": going_on,
                 "sound_touched": [sum(bool(trace.first_firing(threshold)) for trace in sound), len(sound)],
                 "cut_off_caught": [sum(bool(trace.first_firing(threshold)) for trace in cut_off), len(cut_off)],
             },

@@ -80,7 +80,7 @@ class Bench:
             return Run.load(out)
 
     def _check(self, plan: Plan, shelf: Shelf) -> tuple[RunSettings, int, int]:
-        """Find every fault that needs no weights. Returns the settings, and how many questions and prefixes they cover."""
+        """Find every fault that needs no weights. Returns the settings, and the counts of questions and prefixes."""
         bank = shelf[plan.dataset]
         policy = plan.steering.policy(bank, "sophia")
         if policy.recipe.reads_states:

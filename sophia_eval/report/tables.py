@@ -110,7 +110,7 @@ def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Run, str]]) -> Itera
                 cells.append(show(found.get(row, "hit_rate", "greedy")))
         goto = own[0].settings.target is not None
         goal = "in the target state" if goto else "in another state" if states else "and repeats no earlier one"
-        note = f"A hit is a next step that closes {goal}. 'Over' counts steps that overran their cap, which are never hits."
+        note = f"A hit is a next step that closes {goal}. 'Over' counts overruns, which are never hits."
         yield Table(f"{'Reach' if goto else 'Hit'} rate %: {model}, {recipe}", columns, rows, note)
 
 
