@@ -1,0 +1,110 @@
+"""Each way to answer the same prompts. A contender loads what it needs, and returns the work to be timed."""
+
+from argparse import Namespace
+from collections.abc import Callable
+
+import torch
+from synthetic import random_bank, random_model, random_questions
+from transformers import GenerationConfig
+
+from sophia_eval.bank.shelf import Shelf
+from sophia_eval.engine.generator import SteeredGenerator, Steering
+from sophia_eval.engine.load import LoadOptions, Model, load
+from sophia_eval.problems import load_problems, prompt
+
+# The text and the number of useful tokens of each response: padding and tokens after the end do not count.
+Work = Callable[[], list[tuple[str, int]]]
+
+
+def prepare(name: str, options: Namespace) -> tuple[Model, Work]:
+    """`name` is `kind[:batch size][*multiple of the questions]`."""
+    name, _, multiple = name.partition("*")
+    kind, _, size = name.partition(":")
+    count = options.questions * int(multiple or 1)
+    model = random_model(options.random) if options.random else load(options.model, LoadOptions())
+    questions = (
+        random_questions(count)
+        if options.random
+        else [each.question for each in load_problems("gsm8k", "test")[:count]]
+    )
+    if kind not in _PEERS:
+        return model, _ours(model, questions, kind.split("+"), int(size) if size else None, options)
+    prompts = [model.tokenizer.chat(prompt("gsm8k", question)) for question in questions]
+    return model, _PEERS[kind](model, prompts, options.tokens, size)
+
+
+def _useful(model: Model, tokens: list[int]) -> tuple[str, int]:
+    end = next((at + 1 for at, token in enumerate(tokens) if token in model.end_tokens), len(tokens))
+    return model.tokenizer.decode(tokens[:end]), end
+
+
+def _hf(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Work:
+    """`lm_eval --model hf`, from the requests on: what comes before them is the same for `--model sophia`."""
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    counts: dict[str, int] = {}
+
+    class Counting(HFLM):
+        def _model_generate(self, context: torch.Tensor, **options: object) -> torch.Tensor:
+            output = super()._model_generate(context, **options)
+            counts.update(_useful(model, row) for row in output[:, context.shape[1] :].tolist())
+            return output
+
+    backend = model.tokenizer.backend
+    peer = Counting(model.network, tokenizer=backend, batch_size=size)
+    settings = {"until": [], "do_sample": False, "max_gen_toks": tokens}
+    requests = [Instance("generate_until", {}, (backend.decode(each), settings), 0) for each in prompts]
+    return lambda: [(text, counts[text]) for text in peer.generate_until(requests)]
+
+
+def _generate(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Work:
+    def batch(rows: list[list[int]]) -> list[tuple[str, int]]:
+        width = max(map(len, rows))
+        ids = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=model.device)
+        output = model.network.generate(
+            ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=tokens, do_sample=False
+        )
+        return [_useful(model, row) for row in output[:, width:].tolist()]
+
+    return lambda: [
+        each for start in range(0, len(prompts), int(size)) for each in batch(prompts[start : start + int(size)])
+    ]
+
+
+def _generate_batch(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Work:
+    config = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=sorted(model.end_tokens) or -1)
+
+    def work() -> list[tuple[str, int]]:
+        found = {
+            tuple(each.prompt_ids): each.generated_tokens
+            for each in model.network.generate_batch(prompts, config).values()
+        }
+        return [_useful(model, found[tuple(each)]) for each in prompts]
+
+    return work
+
+
+def _ours(model: Model, questions: list[str], conditions: list[str], size: int | None, options: Namespace) -> Work:
+    """`greedy+sophia` decodes both conditions together, as `sophia-eval run` does. Greedy alone uses no bank."""
+    embedder = random_model(options.random, seed=1) if options.random and conditions != ["greedy"] else None
+    generator, bank = SteeredGenerator(model, embedder, size, options.compile), None
+    if conditions != ["greedy"]:
+        bank = random_bank(model, embedder) if embedder else Shelf(options.bank, model.name)["gsm8k"]
+    arms = tuple(generator.arm(condition, bank, Steering(options.recipe)) for condition in conditions)
+    if bank and arms[0].policy and arms[0].policy.recipe.reads_states:
+        generator.embedder(bank)
+    requests = [generator.request("gsm8k", question, options.tokens, arms, bank) for question in questions]
+
+    def work() -> list[tuple[str, int]]:
+        found = {}
+        generator.run(
+            requests,
+            lambda each: found.update({(each.arm, each.request): (each.generation.text, each.generation.tokens)}),
+        )
+        return [found[key] for key in sorted(found)]
+
+    return work
+
+
+_PEERS = {"hf": _hf, "generate": _generate, "generate_batch": _generate_batch}

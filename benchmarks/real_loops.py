@@ -1,0 +1,83 @@
+"""How the `finish` gate treats real reasoning traces, read through a small model. See docs/results.md.
+
+The scale and the threshold are fitted on some correct traces, by `build`'s own rule, and judged on all the others.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
+from sophia_eval.bank.fit import TOUCHED, finish_threshold, similarities
+from sophia_eval.engine.activations import residual_document
+from sophia_eval.engine.load import LoadOptions, load
+from sophia_eval.engine.reader import reading
+from sophia_eval.engine.runner import Runner
+from sophia_eval.states import Scale
+from sophia_eval.storage import digest
+from sophia_eval.traces import Trace, TraceSet
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sound", type=Path, help="imported traces, of which the correct ones are read")
+    parser.add_argument("looping", type=Path, nargs="+", help="imported traces, of which those cut off are read")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--layer", type=int, default=14)
+    parser.add_argument("--window", type=int, default=1024)
+    parser.add_argument("--development", type=int, default=40)
+    parser.add_argument("--reported", type=int, default=60)
+    options = parser.parse_args()
+    sound = TraceSet(options.sound)
+    correct = sorted((trace for trace in sound if trace.correct), key=lambda trace: digest(trace.hash))
+    correct = correct[: options.development + options.reported]
+    loops = [(folder.name, trace) for folder in options.looping for trace in TraceSet(folder) if trace.truncated]
+    runner = Runner(load(options.model, LoadOptions(), num_hidden_layers=options.layer + 1))  # no later layer is read
+
+    with reading(runner, 1, options.window, (options.layer,)) as reader:
+
+        def read(trace: Trace) -> tuple:
+            document, pieces = residual_document(trace, sound.origin.dataset, sound.origin.rules, reader)
+            reader.read([document])
+            reader.session.release(document.sequence)
+            return torch.stack(document.tape.means)[:, 0].cpu().numpy(), pieces
+
+        found = [read(trace) for trace in tqdm([*correct, *(trace for _, trace in loops)])]
+
+    scale = Scale.fit(np.concatenate([means for means, _ in found[: options.development]]))
+    near = [similarities(means, pieces, scale) for means, pieces in found]
+    threshold = finish_threshold(near[: options.development], TOUCHED)
+    fires = [
+        [piece.known_at for piece, value in zip(pieces[:-1], values, strict=False) if value >= threshold]
+        for (_, pieces), values in zip(found, near, strict=True)
+    ]
+    reported = range(options.development, len(correct))
+    print(f"threshold {threshold:.3f}, from {options.development} correct traces")
+    print(f"fires in {sum(bool(fires[at]) for at in reported)} of {len(reported)} other correct traces,", end=" ")
+    print(f"at {sum(len(fires[at]) for at in reported)} of their {sum(len(near[at]) - 1 for at in reported)} pieces\n")
+    rows = [
+        [
+            name,
+            trace.index,
+            found[at][1][-1].end,
+            next(iter(fires[at]), "never"),
+            f"{len(fires[at])}/{len(near[at]) - 1}",
+            max(near[at]),
+        ]
+        for at, (name, trace) in enumerate(loops, len(correct))
+    ]
+    print(
+        tabulate(
+            rows,
+            ["Traces", "Row", "Tokens", "First fires at", "Pieces fired", "Peak similarity"],
+            "github",
+            floatfmt=".3f",
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()
