@@ -38,13 +38,16 @@ def _batch_size(text: str) -> int | None:
     return None if text == "auto" else _at_least(1)(text)
 
 
-def _loading(add: Callable[..., Any]) -> None:
+def _loading(add: Callable[..., Any], generates: bool = True) -> None:
     add("--device", help="default: a GPU if there is one")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on a GPU, float32 on a CPU")
     add("--revision", help="of the model")
     add("--parallelize", action="store_true", help="spread the model over all GPUs")
-    add("--trust-remote-code", action="store_true", help="for the model that you name with --model")
-    add("--batch-size", type=_batch_size, help="rows decoded together (default: auto)")
+    add(
+        "--trust-remote-code", action="store_true", help="for the models that you name, and never one that a bank names"
+    )
+    if generates:
+        add("--batch-size", type=_batch_size, help="rows decoded together (default: auto)")
 
 
 def _questions(add: Callable[..., Any]) -> None:
@@ -121,8 +124,26 @@ def _parser() -> _Parser:
 
     add = command("report", commands.report)
     add("runs", nargs="+", type=Path, metavar="RUN")
-    add("--format", default="markdown", choices=("markdown", "csv", "latex", "json"))
+    add("--format", default="markdown", choices=("markdown", "csv", "latex", "json", "html"))
     add("--out", type=Path, metavar="FILE", help="default: standard output")
+
+    add = command("analyze", commands.analyze)
+    add("traces", type=Path)
+    _output(add, "DIR")
+    add("--embedder", help="default: the preset's, or Qwen/Qwen3-4B-Base")
+    add("--limit", type=_at_least(1), help="traces (default: all)")
+    add("--window", type=_at_least(1), help="tokens read at once (default: the embedder's context)")
+    add("--states", type=_at_least(2), default=5, help="K (default: 5)")
+    add("--seed", type=_at_least(0), default=42)
+    add("--bank", action="append", default=[], help="show its health, and match its states; may be repeated")
+    add("--namer", metavar="MODEL", help="a chat model that names each state")
+    _loading(add, generates=False)
+
+    add = command("export", commands.export)
+    add("bank", type=Path)
+    add("--vector", required=True, help="finish, global, exit.STATE or goto.STATE.TARGET")
+    add("--out", required=True, type=Path, metavar="FILE.gguf")
+    add("--overwrite", action="store_true")
     return parser
 
 

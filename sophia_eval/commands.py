@@ -2,11 +2,11 @@
 
 import sys
 from argparse import Namespace
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from typing import Any, TypeVar
 
 from sophia_eval import storage
-from sophia_eval.presets import DEMO_MODEL
+from sophia_eval.presets import DEMO_MODEL, preset
 from sophia_eval.problems import budget, fitting_split, load_problems
 from sophia_eval.records import BASELINES, CONDITIONS
 from sophia_eval.runs import Run
@@ -109,3 +109,56 @@ def report(arguments: Namespace) -> None:
         storage.write_bytes(arguments.out, text)
     else:
         sys.stdout.buffer.write(text)
+
+
+def analyze(arguments: Namespace) -> None:
+    """Write the paper's analysis of some traces as a page, as JSON and as figures."""
+    from sophia_eval.bank.shelf import check_weights
+    from sophia_eval.bank.store import Bank
+    from sophia_eval.engine.activations import features
+    from sophia_eval.engine.load import LoadOptions, load, public_name
+    from sophia_eval.engine.naming import name_states
+    from sophia_eval.engine.runner import Runner
+    from sophia_eval.report.analysis import analyse
+    from sophia_eval.report.analysis_page import write_analysis
+
+    traces, options = TraceSet(arguments.traces, arguments.limit), _take(LoadOptions, arguments)
+    banks = {f"bank {bank.hash} ({bank.dataset})": bank for bank in map(Bank.load, arguments.bank)}
+    name = arguments.embedder or preset(traces.origin.model.name if traces.origin.model else "").embedder
+    settings = {key: getattr(arguments, key) for key in ("window", "states", "seed")}
+    with storage.locked(arguments.out), storage.locked(traces.folder):
+        embedder = load(name, options)
+        for bank in banks.values():
+            check_weights("embedder", bank.embedder, embedder.id)
+        settings |= {"traces": traces.hash, "embedder": asdict(embedder.id)}
+        storage.claim(
+            arguments.out / "settings.json", settings, ("index.html", "analysis.json", "figures"), arguments.overwrite
+        )
+        cache = features(traces, Runner(embedder), arguments.window)
+        found = analyse(
+            traces, cache, arguments.states, arguments.seed, {key: bank.states for key, bank in banks.items()}
+        )
+        if arguments.namer:
+            namer = load(arguments.namer, replace(options, revision=None))
+            for state, label in zip(
+                found["states"], name_states(namer, [each["typical"] for each in found["states"]]), strict=True
+            ):
+                state["name"] = label
+        about = {
+            "dataset": traces.origin.dataset,
+            "traces_hash": traces.hash,
+            "embedder": settings["embedder"],
+            "window": min(arguments.window or embedder.context, embedder.context),
+            "namer": arguments.namer and public_name(arguments.namer),
+            "banks": {key: bank.summary for key, bank in banks.items()},
+        }
+        write_analysis(about | found, arguments.out)
+    print(f"{found['traces']} traces, {found['windowed']} of them read in windows: {arguments.out / 'index.html'}")
+
+
+def export(arguments: Namespace) -> None:
+    """Write one of a bank's vectors as a GGUF control vector."""
+    from sophia_eval.bank.export import export
+    from sophia_eval.bank.store import Bank
+
+    export(Bank.load(arguments.bank), arguments.vector, arguments.out, arguments.overwrite)

@@ -1,4 +1,4 @@
-"""A report as Markdown, LaTeX, CSV or JSON. Names from a run stay text in each."""
+"""A report as Markdown, LaTeX, CSV, JSON or HTML. Names from a run stay text in each."""
 
 import json
 import re
@@ -53,9 +53,16 @@ def _json(runs: Sequence[Run]) -> str:
     )
 
 
+def _html(runs: Sequence[Run]) -> str:
+    from sophia_eval.report.viewer import report_page  # matplotlib is slow to import
+
+    return report_page(runs)
+
+
 FORMATS: dict[str, Callable[[Sequence[Run]], str]] = {
     "markdown": lambda runs: "\n".join(map(markdown_table, tables(runs))),
     "latex": lambda runs: "\n".join(map(_latex_table, tables(runs))),
     "csv": _csv,
     "json": _json,
+    "html": _html,
 }

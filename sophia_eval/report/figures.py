@@ -1,0 +1,127 @@
+"""Figures fit for a paper. None relies on colour alone."""
+
+import io
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from sophia_eval.report.measures import Measure
+
+# Okabe and Ito's palette, which the common kinds of colour blindness keep apart.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#f0e442")
+_SHAPES = "os^Dv<>P"
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    """The same bytes for the same figure: no date, and no random ids."""
+    data = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "sophia", "pdf.fonttype": 42}):
+        figure.savefig(
+            data, format=kind, dpi=160, metadata={"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+        )
+    return data.getvalue()
+
+
+def _spread(value: float, low: float, high: float) -> list[list[float]]:
+    return [[max(value - low, 0)], [max(high - value, 0)]]
+
+
+def accuracy_against_tokens(measures: Sequence[Measure]) -> Figure:
+    found = {(m.model, m.dataset, m.recipe, m.condition, m.name): m for m in measures if m.versus is None}
+    rows = [key[:4] for key in found if key[4] == "acc"]
+    panels = list(dict.fromkeys(row[:2] for row in rows))
+    figure = Figure((7.5, 3.4 * len(panels)), layout="constrained")
+    for panel, axes in zip(panels, figure.subplots(len(panels), squeeze=False).flat, strict=True):
+        own = [row for row in rows if row[:2] == panel]
+        conditions, recipes = (list(dict.fromkeys(row[at] for row in own)) for at in (3, 2))
+        for row in own:
+            tokens, acc, style = found[*row, "tokens"], found[*row, "acc"], conditions.index(row[3]) % len(COLOURS)
+            axes.errorbar(
+                tokens.value,
+                100 * acc.value,
+                _spread(100 * acc.value, 100 * acc.low, 100 * acc.high),
+                _spread(tokens.value, tokens.low, tokens.high),
+                _SHAPES[style],
+                color=COLOURS[style],
+                markerfacecolor="white" if recipes.index(row[2]) % 2 else None,
+                elinewidth=0.8,
+                label=f"{row[2]}, {row[3]}".replace("$", r"\$"),
+            )
+        axes.set_title(", ".join(panel), parse_math=False)
+        axes.set(xlabel="Tokens a response", ylabel="Accuracy, %")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
+    return figure
+
+
+def analysis_figures(analysis: dict[str, Any]) -> dict[str, Figure]:
+    return {"groups": _groups(analysis["groups"]), "transitions": _transitions(analysis), "map": _map(analysis)}
+
+
+def _groups(groups: dict[str, Any]) -> Figure:
+    titles = {
+        "tokens": "Reasoning tokens",
+        "states_visited": "States visited",
+        "self_loop_rate": "Self-loop rate",
+        "longest_run": "Longest run",
+    }
+    figure = Figure((9, 2.8), layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
+        for (label, group), colour, hatch in zip(groups.items(), COLOURS, ("//", "", ".."), strict=False):
+            if group["traces"]:
+                axes.bar(
+                    f"{label}\nn={group['traces']}",
+                    group[name]["value"],
+                    yerr=_spread(**group[name]),
+                    color=colour,
+                    hatch=hatch,
+                    capsize=3,
+                )
+        axes.set_title(title)
+    return figure
+
+
+def _transitions(analysis: dict[str, Any]) -> Figure:
+    counts = np.array(analysis["transitions"])
+    raw = np.argsort([state["raw_id"] for state in analysis["states"]])
+    panels = [
+        ("Counts, in K-means' own order", counts[np.ix_(raw, raw)], "", "d"),
+        ("P(next | current), by mean step", counts / np.maximum(counts.sum(1, keepdims=True), 1), "C", ".2f"),
+    ]
+    figure = Figure((9, 4), layout="constrained")
+    for axes, (title, cells, mark, form) in zip(figure.subplots(1, 2), panels, strict=True):
+        axes.imshow(cells, cmap="Blues", vmin=0)
+        for (row, column), cell in np.ndenumerate(cells):
+            axes.text(
+                column,
+                row,
+                format(cell, form),
+                ha="center",
+                va="center",
+                color="white" if cell > 0.6 * cells.max() else "black",
+            )
+        ticks, names = range(len(cells)), [f"{mark}{state}" for state in range(len(cells))]
+        axes.set(
+            title=title,
+            xlabel="Next state",
+            ylabel="Current state",
+            xticks=ticks,
+            yticks=ticks,
+            xticklabels=names,
+            yticklabels=names,
+        )
+    return figure
+
+
+def _map(analysis: dict[str, Any]) -> Figure:
+    points, states = np.array(analysis["map"]["points"]), np.array(analysis["map"]["states"])
+    figure = Figure((6, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for state, colour, shape in zip(range(len(analysis["states"])), cycle(COLOURS), cycle(_SHAPES), strict=False):
+        axes.scatter(*points[states == state].T, s=9, color=colour, marker=shape, linewidths=0, label=f"C{state}")
+    axes.set(title=f"t-SNE of {len(points)} steps", xticks=[], yticks=[])
+    axes.legend(markerscale=2, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return figure

@@ -1,0 +1,77 @@
+"""The HTML report: the tables, accuracy against tokens, and each question's conditions side by side."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise, zip_longest
+from typing import Any
+
+from sophia_eval.records import Generation
+from sophia_eval.report.figures import accuracy_against_tokens
+from sophia_eval.report.measures import labels, measure
+from sophia_eval.report.pages import embedded, page
+from sophia_eval.report.tables import tables
+from sophia_eval.runs import Answer, Run
+
+_FLAGS = ("fired", "steered", "overran", "repeat")
+
+
+def report_page(runs: Sequence[Run]) -> str:
+    views = [
+        {"name": f"{run.settings.model.name}, {run.settings.dataset}, {label}", "questions": _questions(run)}
+        for run, label in zip(runs, labels(runs), strict=True)
+        if run.answers
+    ]
+    figure = embedded(accuracy_against_tokens(measure(runs))) if views else None
+    return page("report.html", tables=tables(runs), figure=figure, views=views)
+
+
+def _questions(run: Run) -> list[dict[str, Any]]:
+    grouped: dict[int, dict[str, Answer]] = defaultdict(dict)
+    for answer in run.answers:
+        grouped[answer.index][answer.condition] = answer
+    questions = []
+    for index, answers in grouped.items():
+        greedy, sophia = answers["greedy"], answers["sophia"]
+        filters = {
+            "fixed": sophia.correct and not greedy.correct,
+            "broken": greedy.correct and not sophia.correct,
+            "looping": greedy.generation.repeated > 0,
+            "cut": greedy.generation.truncated or sophia.generation.truncated,
+        }
+        columns = [
+            {
+                "condition": name,
+                "verdict": "cut off" if answer.generation.truncated else "correct" if answer.correct else "wrong",
+                "tokens": answer.generation.tokens,
+                "blocks": _blocks(answer.generation, greedy.generation.text),
+            }
+            for name, answer in answers.items()
+        ]
+        filtered = [name for name, holds in filters.items() if holds]
+        questions.append(
+            {"index": index, "text": greedy.question, "gold": greedy.gold, "filters": filtered, "columns": columns}
+        )
+    return questions
+
+
+def _blocks(made: Generation, greedy: str) -> list[dict[str, Any]]:
+    """The whole text, step by step. The block in which it parts from greedy's has two pieces of text.
+
+    It is cut here because a browser counts characters differently.
+    """
+    parting = next((at for at, (ours, theirs) in enumerate(zip_longest(made.text, greedy)) if ours != theirs), None)
+    steps = {step.start: step for step in made.steps if step.end > step.start}
+    edges = sorted({0, len(made.text), *(edge for step in steps.values() for edge in (step.start, step.end))})
+    blocks = []
+    for start, end in pairwise(edges):
+        step = steps.get(start)
+        parts_here = parting is not None and (start <= parting < end or parting == end == len(made.text))
+        blocks.append(
+            {
+                "text": [made.text[start:parting], made.text[parting:end]] if parts_here else [made.text[start:end]],
+                "step": step is not None,
+                "state": step and step.state,
+                "flags": [flag for flag in _FLAGS if step and getattr(step, flag)],
+            }
+        )
+    return blocks

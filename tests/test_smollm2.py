@@ -1,0 +1,46 @@
+"""The real thing: SmolLM2-135M-Instruct with the bank that ships. The first run downloads it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from sophia_eval.bank.shelf import Shelf
+from sophia_eval.engine.generator import SteeredGenerator, Steering
+from sophia_eval.engine.load import LoadOptions
+from sophia_eval.engine.request import replay_request
+from sophia_eval.harness.tasks import prefix_documents
+from sophia_eval.presets import DEMO_MODEL
+from sophia_eval.problems import load_problems, prompt
+
+
+@pytest.fixture(scope="module")
+def generator():
+    return SteeredGenerator.from_pretrained(DEMO_MODEL, LoadOptions(device="cpu"))
+
+
+def test_greedy_equals_generate(generator):
+    question, model = load_problems("starter", "test")[0].question, generator.model
+    tokens = model.tokenizer.chat(prompt("starter", question))
+    expected = model.network.generate(torch.tensor([tokens]), max_new_tokens=32, do_sample=False)[0, len(tokens) :]
+    [made] = generator.generate([question], "starter", condition="greedy", max_tokens=32)
+    assert made.text == model.tokenizer.decode(expected.tolist())
+
+
+def test_finish_ends_held_out_loops_that_greedy_keeps_up(generator):
+    bank, steering = Shelf(None, DEMO_MODEL)["starter"], Steering("finish")
+    arms = tuple(generator.arm(condition, bank, steering) for condition in ("greedy", "sophia"))
+    documents = prefix_documents(arms[0].policy.recipe, 4, None)
+    requests = [
+        replace(
+            replay_request(generator.model.tokenizer, bank, prefix, document["question"]),
+            arms=arms,
+            one_step=False,
+            max_tokens=len(prefix.tokens) + 96,
+        )
+        for prefix, document in zip(bank.finish_prefixes, documents, strict=False)
+    ]
+    results = []
+    generator.run(requests, results.append)
+    greedy, sophia = (sum(each.generation.ending == "end" for each in results if each.arm == arm) for arm in (0, 1))
+    assert sophia >= greedy + 2
