@@ -37,7 +37,8 @@ class Row:
 
     def _text(self, name: str) -> str:
         value = self.cells.get(name)
-        while isinstance(value, list) and len(value) == 1:
+        # lm-eval nests a response in lists, and logs it twice where it padded a short rank.
+        while isinstance(value, list) and value and value.count(value[0]) == len(value):
             value = value[0]
         if isinstance(value, list | dict | bool | bytes):
             raise self.fault(name, f"holds a {type(value).__name__}, not one text or number: name another column")

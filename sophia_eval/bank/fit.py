@@ -69,16 +69,14 @@ def transition_vectors(traces: Sequence[Observed], count: int) -> tuple[dict[str
             difference = sums[toward].sum(0) / counts[toward].sum() - sums[away].sum(0) / counts[away].sum()
             vectors[name] = difference.astype(np.float32)
 
-    source, successor = np.indices(counts.shape)
-    crosses = source != successor
+    source, sink = np.indices(counts.shape)
+    crosses = source != sink
     contrast("global", crosses, ~crosses)
     for state in range(count):
         contrast(f"exit.{state}", (source == state) & crosses, (source == state) & ~crosses)
     for state, target in permutations(range(count), 2):
         leaves = (source == state) & crosses
-        contrast(
-            f"goto.{state}.{target}", leaves & (successor == target), leaves & (successor != target), _GOTO_SUPPORT
-        )
+        contrast(f"goto.{state}.{target}", leaves & (sink == target), leaves & (sink != target), _GOTO_SUPPORT)
     return vectors, counts
 
 

@@ -44,7 +44,7 @@ class Session:
         counts = [count for _, count in work]
         outputs = output.unbind() if logits else output.split(counts)
         layers = [None] * len(work) if residuals is None else residuals.split(counts)
-        fed = [Fed(each, each.cached, *parts) for (each, _), *parts in zip(work, outputs, layers, strict=True)]
+        fed = [Fed(each, each.cached, out, rows) for (each, _), out, rows in zip(work, outputs, layers, strict=True)]
         for each, count in work:
             each.cached += count
         return fed

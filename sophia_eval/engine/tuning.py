@@ -36,12 +36,10 @@ class _Packed:
         return output
 
 
-def _packable(module: nn.Module | None) -> bool:
+def _packable(layer: nn.Linear) -> bool:
     # A forward set on the instance belongs to someone else, such as accelerate's offloading.
-    plain = type(module) is nn.Linear and "forward" not in vars(module)
-    return plain and all(
-        tensor.device.type == "cpu" and tensor.dtype == torch.float32 for tensor in module.parameters()
-    )  # type: ignore[union-attr]
+    plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+    return plain and layer.weight.device.type == "cpu" and layer.weight.dtype == torch.float32
 
 
 @torch.no_grad()

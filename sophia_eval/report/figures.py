@@ -121,7 +121,8 @@ def _map(analysis: dict[str, Any]) -> Figure:
     figure = Figure((6, 4.5), layout="constrained")
     axes = figure.subplots()
     for state, colour, shape in zip(range(len(analysis["states"])), cycle(COLOURS), cycle(_SHAPES), strict=False):
-        axes.scatter(*points[states == state].T, s=9, color=colour, marker=shape, linewidths=0, label=f"C{state}")
+        x, y = points[states == state].T
+        axes.scatter(x, y, s=9, color=colour, marker=shape, linewidths=0, label=f"C{state}")
     axes.set(title=f"t-SNE of {len(points)} steps", xticks=[], yticks=[])
     axes.legend(markerscale=2, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
