@@ -60,7 +60,7 @@ def _questions(add: Callable[..., Any]) -> None:
 
 def _output(add: Callable[..., Any], name: str) -> None:
     add("--out", required=True, type=Path, metavar=name, help="the same command resumes it")
-    add("--overwrite", action="store_true", help="replace what is there")
+    add("--overwrite", action="store_true", help="replace what is there, if it has other settings")
 
 
 def _parser() -> _Parser:

@@ -18,7 +18,7 @@ from sophia_eval.errors import SophiaError, first_line
 T = TypeVar("T")
 
 FORMAT = 1
-_PARTIAL = ".partial"
+_PARTIAL = ".sophia-partial"
 _LOCK = ".lock"
 
 
@@ -37,24 +37,34 @@ def package_data(name: str) -> Path:
     return (root / "sophia_eval_data" if (root / "sophia_eval_data").is_dir() else root) / name
 
 
-def write_bytes(path: Path, data: bytes) -> None:
-    """Replace a file whole or not at all."""
-    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+def write_files(files: Mapping[Path, bytes]) -> None:
+    """Replace files, each whole and in their order, once all of them are safely on disk."""
+    partials = {path: path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}") for path in files}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        for path, partial in partials.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(files[path])
+                file.flush()
+                os.fsync(file.fileno())
+        for path, partial in partials.items():
+            partial.replace(path)
     except OSError as error:
-        if partial.exists():
+        for partial in filter(Path.exists, partials.values()):
             partial.unlink()
         raise SophiaError(f"cannot write {path} ({error.strerror}): mend that, then repeat the command") from error
 
 
+def write_bytes(path: Path, data: bytes) -> None:
+    write_files({path: data})
+
+
+def json_bytes(value: object, indent: int | None = None) -> bytes:
+    return json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n"
+
+
 def write_json(path: Path, value: object, indent: int | None = None) -> None:
-    write_bytes(path, json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n")
+    write_bytes(path, json_bytes(value, indent))
 
 
 @contextmanager
@@ -113,17 +123,25 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def require_empty(folder: Path, but_for: str = "") -> None:
+    if any(not entry.name.startswith(".") and entry.name != but_for for entry in folder.glob("*")):
+        raise SophiaError(f"{folder} already holds other files: choose an empty or new --out")
+
+
+def occupied(folder: Path, changed: str) -> SophiaError:
+    return SophiaError(f"{folder} has other settings ({changed}): choose another --out, or pass --overwrite")
+
+
 def claim(manifest: Path, settings: Mapping[str, Any], owned: tuple[str, ...], overwrite: bool) -> None:
     """Start a locked folder for these settings, or resume it. `owned` names what an overwrite may delete."""
     folder = manifest.parent
     wanted = json.loads(json.dumps(settings))
     if not manifest.exists():
-        if any(not entry.name.startswith(".") for entry in folder.iterdir()):
-            raise SophiaError(f"{folder} already holds other files: choose an empty or new --out")
-    elif not overwrite:
-        if changed := differences(read_manifest(manifest, "collect"), wanted):
-            raise SophiaError(f"{folder} has other settings ({changed}): choose another --out, or pass --overwrite")
+        require_empty(folder)
+    elif not (changed := differences(read_manifest(manifest, "collect"), wanted)):
         return
+    elif not overwrite:
+        raise occupied(folder, changed)
     # The manifest changes last, so a kill in between never leaves old work under new settings.
     for path in (folder / name for name in owned):
         if path.is_dir():

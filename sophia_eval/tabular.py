@@ -55,7 +55,7 @@ def _key(name: object) -> str:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """Rows are numbered as an editor or a spreadsheet shows them, from 1. Blank ones are passed over."""
+    """Rows are numbered from 1, a header included. Blank ones are passed over."""
     require_choice("file type", path.suffix.lower(), _READERS)
     if not path.is_file():
         raise SophiaError(f"there is no file {path}: check the path")

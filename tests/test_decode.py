@@ -12,6 +12,7 @@ import torch
 from sophia_eval.bank.recipes import Finish, Recipe
 from sophia_eval.engine import paged
 from sophia_eval.engine.controller import Policy
+from sophia_eval.engine.load import Model
 from sophia_eval.engine.reader import reading
 from sophia_eval.engine.request import Arm, Request
 from sophia_eval.engine.runner import Runner
@@ -261,6 +262,15 @@ def test_other_architectures_are_steered_too(kind, changes, fast):
     assert other.runner.paged == fast
     assert plain.token_ids == generate(other, jobs[0])
     plain, steered = run(other, [replace(jobs[0], prefix=plain.token_ids[:3], state=0)])
+    assert plain.token_ids != steered.token_ids
+
+
+def test_bfloat16_takes_the_fast_path_and_steers():
+    half = prepare("qwen3", initializer_range=0.1)
+    half.runner = Runner(Model(half.target.network.bfloat16(), half.target.tokenizer, "half"))
+    job = replace(requests(half, Arm(), Arm(Policy(Finish(half.bank), alpha=1.0)), max_tokens=20)[0], prefix=[1, 2])
+    plain, steered = run(half, [job])
+    assert half.runner.paged
     assert plain.token_ids != steered.token_ids
 
 

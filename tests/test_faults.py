@@ -168,6 +168,8 @@ def test_other_settings_overwrite_nothing_unasked(pipeline, cli, run, bank, tmp_
     refused(cli(*pipeline.collect, "--max-tokens", 9, "--out", pipeline.traces), "max_tokens: 100 against 9")
     refused(cli("build", pipeline.traces, *pipeline.build, "--seed", 1, "--out", bank), "seed: 42 against 1")
     refused(run("--limit", 1), "has other settings")
+    refused(run("--model", pipeline.embedder), "has other settings")
+    refused(cli("build", pipeline.traces, *pipeline.build, "--out", stored), "already holds other files")
     refused(run("--out", bank, "--overwrite"), "already holds other files")
     assert [contents(folder) for folder in (pipeline.traces, bank, stored)] == before
     assert run("--limit", 1, "--prefixes", 0, "--overwrite").code == 0
@@ -202,20 +204,32 @@ def test_a_second_process_is_turned_away(run, tmp_path):
     assert contents(tmp_path / "run") == {}
 
 
-@pytest.mark.parametrize("writes", [0, 7])
-def test_a_full_disk_damages_nothing(pipeline, run, tmp_path, monkeypatch, writes):
-    room = iter(range(writes))
+def fill_disk(monkeypatch, after):
+    room = iter(range(after))
 
     def fsync(descriptor):
         if next(room, None) is None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+@pytest.mark.parametrize("writes", [0, 7])
+def test_a_full_disk_damages_nothing(pipeline, run, tmp_path, monkeypatch, writes):
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", fsync)
+        fill_disk(patch, writes)
         refused(run(), "No space left on device")
     assert len(contents(tmp_path / "run")) == writes
     assert run().code == 0
     assert contents(tmp_path / "run") == contents(pipeline.run)
+
+
+def test_a_full_disk_keeps_the_bank_that_was_to_be_replaced(pipeline, bank, monkeypatch):
+    other = replace(Bank.load(bank), vectors={})
+    fill_disk(monkeypatch, after=1)
+    with pytest.raises(SophiaError, match="No space left"):
+        other.save(bank)
+    assert contents(bank) == contents(pipeline.bank)
 
 
 def test_weights_keep_their_name_in_another_dtype():

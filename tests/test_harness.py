@@ -144,6 +144,7 @@ def test_a_lora_adapter_is_applied(pipeline, tmp_path):
         ({"alpha": float("nan")}, "finite number"),
         ({"layers": "2-9"}, "layers out of range"),
         ({"layers": "x"}, "cannot read layers"),
+        ({"think_end_token": "[/THINK]"}, "leave out think_end_token"),
         ({"batch_size": 0}, "batch_size"),
         ({"token": "hf_secret"}, "set HF_TOKEN"),
         ({"bank": None}, "sophia-eval collect"),

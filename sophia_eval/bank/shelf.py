@@ -26,10 +26,13 @@ class Shelf:
                 raise _foreign("model", bank.target, model)
 
     def __getitem__(self, dataset: str) -> Bank:
-        if dataset in self.banks:
-            return self.banks[dataset]
+        if dataset not in self.banks:
+            raise self.missing(dataset)
+        return self.banks[dataset]
+
+    def missing(self, dataset: str) -> SophiaError:
         found = f"the bank is for {', '.join(self.banks)}, not" if self.single else f"{self._model} has no bank for"
-        raise SophiaError(
+        return SophiaError(
             f"{found} {dataset}: run `sophia-eval collect --model {self._model} --dataset {dataset} --out traces`, "
             "then `sophia-eval build traces --out my-bank`, and pass bank=my-bank"
         )

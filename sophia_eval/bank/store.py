@@ -18,7 +18,7 @@ from sophia_eval.states import Array, Scale, States
 from sophia_eval.steps import StepRules
 
 MANIFEST = "bank.json"
-_ARRAYS = "vectors.safetensors"
+ARRAYS = "vectors.safetensors"
 _LARGEST_FILE = 2**30
 _FITTED = ("feature.mean", "feature.std", "centroids", "probe.mean", "probe.std")
 
@@ -91,22 +91,20 @@ class Bank(Description):
 
     def save(self, folder: Path) -> None:
         manifest, data = self._files()
-        # A folder without a manifest is no bank, so a kill here cannot pair new arrays with an old description.
-        (folder / MANIFEST).unlink(missing_ok=True)
-        storage.write_bytes(folder / _ARRAYS, data)
-        storage.write_json(folder / MANIFEST, {"format": storage.FORMAT, **manifest})
+        head = storage.json_bytes({"format": storage.FORMAT, **manifest})
+        storage.write_files({folder / ARRAYS: data, folder / MANIFEST: head})
 
     @classmethod
     def load(cls, folder: Path | str) -> "Bank":
         folder = Path(folder)
-        for path in (folder / MANIFEST, folder / _ARRAYS):
+        for path in (folder / MANIFEST, folder / ARRAYS):
             if path.resolve().parent != folder.resolve():
                 raise SophiaError(f"{path} is a link out of its bank: replace it with the file itself")
             if path.exists() and not (path.is_file() and path.stat().st_size <= _LARGEST_FILE):
                 raise SophiaError(f"{path} is not a plain file of at most 1 GiB: fetch the bank again")
         manifest = storage.read_manifest(folder / MANIFEST, "build")
         with storage.reading(folder):
-            data = (folder / _ARRAYS).read_bytes()
+            data = (folder / ARRAYS).read_bytes()
             stored = manifest.pop("hash")
             if stored != _hash(manifest, data):
                 raise ValueError("its contents do not match its hash")

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from sophia_eval import storage
 from sophia_eval.bank import fit, health, prefixes
-from sophia_eval.bank.store import MANIFEST, Bank, Prefix
+from sophia_eval.bank.store import ARRAYS, MANIFEST, Bank, Prefix
 from sophia_eval.engine import activations, calibrate
 from sophia_eval.engine.load import LoadOptions, load, public_name, read_config
 from sophia_eval.engine.request import room_for_a_step
@@ -68,11 +68,13 @@ def build(
     layers = origin.layers if origin.layers and settings.layers is None else choose_layers(name, depth, settings.layers)
     asked = asdict(replace(settings, model=public_name(name), embedder=public_name(embedder))) | {"traces": traces.hash}
 
+    if not (out / MANIFEST).exists():
+        storage.require_empty(out, but_for=ARRAYS)
     with storage.locked(out), storage.locked(folder):
         if (out / MANIFEST).exists() and not overwrite:
             bank = Bank.load(out)
             if changed := storage.differences(bank.settings, asked):
-                raise SophiaError(f"{out} has other settings ({changed}): choose another --out, or pass --overwrite")
+                raise storage.occupied(out, changed)
             return bank
         embedder_id, features = _embed(traces, embedder, options)
         target = Runner(load(name, options))

@@ -25,7 +25,7 @@ class Document:
         self.tape = Tape(0, unit)
         self.windows = 1
         self.head = head
-        self.sequence = Sequence(head[:], borrowable=len(head) - 1)
+        self.sequence = Sequence(head[:], borrowable=max(len(head) - 1, 0))
         self.offset = -len(head)  # from a position in the sequence to one on the tape
         self._window = window
         self._queued: list[list[int]] = []  # the tokens of windows not yet begun

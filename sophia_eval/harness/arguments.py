@@ -1,7 +1,7 @@
 """Checking lm-eval's model and generation arguments, before anything loads."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lm_eval.models.huggingface import HFLM
@@ -9,18 +9,24 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from sophia_eval.engine.sampling import Sampling
 from sophia_eval.errors import SophiaError, require_choice
+from sophia_eval.steps import DELIMITERS
 
 # HFLM hands what it does not know to `from_pretrained`. These are the ones that make sense there.
 _LOADING = ("attn_implementation", "cache_dir", "device_map", "local_files_only", "use_safetensors", "variant")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def check_model_arguments(given: Iterable[str], ours: Iterable[str]) -> None:
+def check_model_arguments(given: Mapping[str, Any], ours: Iterable[str]) -> None:
     known = {*inspect.signature(HFLM.__init__).parameters, *_LOADING, *ours} - {"self", "kwargs"}
     for name in given:
         if name in ("token", "use_auth_token", "hf_token"):
             raise SophiaError("lm-eval copies model arguments into its results file: set HF_TOKEN instead of token=")
         require_choice("model argument", name, known)
+    if given.get("mixed_precision_dtype") is not None:
+        raise SophiaError("the steered decode loop does not autocast: use dtype= in place of mixed_precision_dtype=")
+    if given.get("think_end_token") not in (None, *DELIMITERS.values()):
+        known_ends = " and ".join(DELIMITERS.values())
+        raise SophiaError(f"thinking is recognised by {known_ends} alone, with no setting: leave out think_end_token")
 
 
 def parse_batch_size(batch_size: int | str | None, most: int | None = None) -> int | None:

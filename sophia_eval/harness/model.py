@@ -60,6 +60,7 @@ class SophiaLM(HFLM):
     ) -> None:
         registration.shorten_our_errors()
         check_model_arguments(arguments, set(inspect.signature(SophiaLM).parameters) - {"arguments"})
+        arguments.setdefault("think_end_token", "</think>")  # HFLM demands one with enable_thinking; we never read it
         if pretrained is None:
             raise SophiaError("no model was named: pass --model_args pretrained=MODEL")
         require_choice("condition", condition, CONDITIONS + BASELINES)
@@ -72,7 +73,7 @@ class SophiaLM(HFLM):
         self._shelf = Shelf(bank, name)
         self._gated = condition in GATED or (condition == "greedy" and bank is not None)
         if self._gated and not self._shelf.banks:
-            self._shelf["gsm8k"]  # raises, with the commands that build one
+            raise self._shelf.missing("DATASET")
         for each in self._shelf.banks.values() if self._gated else ():
             # In a folder of banks, one that lacks this recipe matters only if its task is run.
             with suppress(*(() if len(self._shelf.banks) == 1 else (Unsupported,))):

@@ -22,6 +22,7 @@ from sophia_eval.engine.load import (
     default_device,
     default_dtype,
     load_tokenizer,
+    public_name,
     read_config,
 )
 from sophia_eval.errors import SophiaError
@@ -63,7 +64,9 @@ class Bench:
         shelf = Shelf(self.bank, self.model)
         settings, questions, prefixes = self._check(plan, shelf)
         with storage.locked(out):
-            storage.claim(out / runs.SETTINGS, asdict(settings), (runs.RESULTS, runs.JOURNAL), overwrite)
+            # The settings name the bank's model. A finished run must not pass for one of another.
+            asked = asdict(settings) | {"asked": [public_name(self.model), self.options.revision]}
+            storage.claim(out / runs.SETTINGS, asked, (runs.RESULTS, runs.JOURNAL), overwrite)
             if not (out / runs.RESULTS).exists():
                 self._lm.configure(shelf, plan.steering, out / runs.JOURNAL)
                 answers = self._evaluate(
