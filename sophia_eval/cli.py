@@ -38,6 +38,13 @@ def _batch_size(text: str) -> int | None:
     return None if text == "auto" else _at_least(1)(text)
 
 
+def _tolerance(text: str) -> tuple[str, float]:
+    name, _, share = text.partition("=")
+    if not 0 <= finite_number(share or "-1") <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a measure and a share from 0 to 1, such as tokens=0.1")
+    return name, float(share)
+
+
 def _loading(add: Callable[..., Any], generates: bool = True) -> None:
     add("--device", help="default: a GPU if there is one")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on a GPU, float32 on a CPU")
@@ -126,6 +133,12 @@ def _parser() -> _Parser:
     add("runs", nargs="+", type=Path, metavar="RUN")
     add("--format", default="markdown", choices=("markdown", "csv", "latex", "json", "html"))
     add("--out", type=Path, metavar="FILE", help="default: standard output")
+
+    add = command("check", commands.check)
+    add("run", type=Path, metavar="RUN")
+    add("--baseline", required=True, type=Path, metavar="RUN")
+    add("--tolerance", type=_tolerance, action="append", default=[], metavar="MEASURE=SHARE", help="may be repeated")
+    add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
 
     add = command("analyze", commands.analyze)
     add("traces", type=Path)

@@ -111,6 +111,17 @@ def report(arguments: Namespace) -> None:
         sys.stdout.buffer.write(text)
 
 
+def check(arguments: Namespace) -> int:
+    """Compare a run with a baseline. Exit 0: pass, 1: regression, 2: not comparable, 3: too little data."""
+    from sophia_eval.report import regression
+
+    findings = regression.compare(Run.load(arguments.run), Run.load(arguments.baseline), dict(arguments.tolerance))
+    print(regression.summary(findings))
+    if arguments.junit:
+        storage.write_bytes(arguments.junit, regression.junit(findings))
+    return regression.outcome(findings)[1]
+
+
 def analyze(arguments: Namespace) -> None:
     """Write the paper's analysis of some traces as a page, as JSON and as figures."""
     from sophia_eval.bank.shelf import check_weights
