@@ -118,6 +118,8 @@ def main() -> None:
         "--patience", type=float, default=3, help="stop a peer at this multiple of the fastest peer's time"
     )
     options = parser.parse_args()
+    if options.random and any(name.startswith("hf") for name in options.contenders):
+        parser.error("lm-eval needs a real tokenizer: with --random, compare with generate:N")
     results: dict[str, dict | str] = {}
     peer_seconds: list[float] = []
     for name in options.contenders or (RANDOM if options.random else REAL):

@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 
-import torch
-
 from sophia_eval.engine.branch import Branch, Tools
 from sophia_eval.engine.reader import reading
 from sophia_eval.engine.request import Request, Result
 from sophia_eval.engine.residual import Residuals
 from sophia_eval.engine.runner import Runner
+from sophia_eval.engine.tuning import best_tokens
 from sophia_eval.errors import SophiaError
 
 _MEMORY_SHARE = 0.5
@@ -70,7 +69,7 @@ def _advance(live: list[Branch], tools: Tools) -> list[Branch]:
     """One pass of the target, and one of the embedder for all the steps that it closed."""
     owners = {branch.sequence: branch for branch in live}
     fed = tools.session.step(list(owners), logits=True)
-    best = torch.stack([each.output.argmax() for each in fed]).tolist()
+    best = best_tokens([each.output for each in fed])
     chosen = {each.sequence: owners[each.sequence].choose(each, token) for each, token in zip(fed, best, strict=True)}
     if tools.embedder:
         tools.embedder.read([branch.document for parts in chosen.values() for branch in parts if branch.document])

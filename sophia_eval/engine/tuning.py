@@ -64,6 +64,13 @@ def pack(network: nn.Module) -> Forwards:
     return forwards
 
 
+def best_tokens(logits: list[Tensor]) -> list[int]:
+    """The argmax of each row. On a CPU, NumPy's is vectorised and torch's is not."""
+    if logits[0].device.type == "cpu":
+        return [int(row.float().numpy().argmax()) for row in logits]
+    return torch.stack(logits).argmax(-1).tolist()
+
+
 @contextmanager
 def using(forwards: Forwards) -> Iterator[None]:
     """Lend the layers their faster forwards. The caller's model is as it was afterwards."""
