@@ -16,7 +16,7 @@ _SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10*
 _NUMBER = re.compile(
     r"(?<![\d^_])(?P<sign>(?<![\w)%])-)?"
     r"(?P<digits>[0-9]{1,3}(?:,[0-9]{3}){1,9}(?![0-9])(?:\.[0-9]{1,30})?|[0-9]{1,40}(?:\.[0-9]{1,30})?|(?<![\w.])\.[0-9]{1,30})"
-    r"(?![0-9])(?: (?P<over>[0-9]{1,9})(?=/))?(?:/(?P<under>[0-9]{1,30}))?"
+    r"(?P<exponent>e[-+]?[0-9]{1,2})?(?![0-9])(?: (?P<over>[0-9]{1,9})(?=/))?(?:/(?P<under>[0-9]{1,30}))?"
     rf"(?:\s{{0,3}}(?P<scale>{'|'.join(_SCALES)})\b)?",
     re.IGNORECASE,
 )
@@ -54,7 +54,7 @@ def _numbers(text: str) -> list[Fraction | None]:
     text = re.sub(r"(\d?) ?\\[dt]?frac\s?(?:\{(\d+)\}|(\d))\s?(?:\{(\d+)\}|(\d))", _plain_fraction, text)
     values: list[Fraction | None] = []
     for match in _NUMBER.finditer(re.sub(r"\^\{\d\}", "", text)):
-        value, under = Fraction(match["digits"].replace(",", "")), int(match["under"] or 1)
+        value, under = Fraction(match["digits"].replace(",", "") + (match["exponent"] or "")), int(match["under"] or 1)
         if under:
             value = value + Fraction(int(match["over"]), under) if match["over"] else value / under
             value *= _SCALES.get((match["scale"] or "").lower(), 1) * (-1 if match["sign"] else 1)

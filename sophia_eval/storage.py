@@ -140,7 +140,7 @@ def claim(manifest: Path, settings: Mapping[str, Any], owned: tuple[str, ...], o
         require_empty(folder)
     elif not (changed := differences(read_manifest(manifest, "collect"), wanted)):
         return
-    elif not overwrite:
+    elif not overwrite and any((folder / name).exists() for name in owned):  # a start that failed holds no claim
         raise occupied(folder, changed)
     # The manifest changes last, so a kill in between never leaves old work under new settings.
     for path in (folder / name for name in owned):

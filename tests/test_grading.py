@@ -31,6 +31,7 @@ def rows(path):
         ("gsm8k", r"\boxed{-\dfrac34}", "-0.75", "0.75"),
         ("gsm8k", r"\boxed{4:00 \text{ pm}}", "4", "0"),
         ("gsm8k", "It fell to −8 degrees", "-8", "8"),
+        ("gsm8k", "It is 1200", "1.200E+03", "1.2"),
         ("gsm8k", "Pages 10-14", "14", "-14"),
         ("gsm8k", "**Step 4:** add\nShe has **31** left after 2 days.", "31", "2"),
         ("gsm8k", "**Answer:** After 3 days he has **40** coins.", "40", "3"),
