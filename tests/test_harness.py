@@ -61,6 +61,12 @@ def test_simple_evaluate_records_the_settings(pipeline):
     assert {"hit_rate,none", "overran,none"} <= set(results["results"]["sophia_hit_rate"])
 
 
+def test_our_metrics_are_not_looked_up_on_the_hub(monkeypatch):
+    monkeypatch.setattr("lm_eval.api.task.get_metric", lambda name, *args: pytest.fail(f"{name} was looked up"))
+    [task] = manager({}).load("sophia_starter")["tasks"].values()
+    assert list(task.aggregation()) == ["acc", "tokens", "truncated", "steered", "repeated"]
+
+
 def test_the_template_is_used_once_with_or_without_the_flag(pipeline):
     assert texts(samples(pipeline.arguments)) == texts(samples(pipeline.arguments, apply_chat_template=True))
 

@@ -28,7 +28,9 @@ class OurInstance(Instance):
 
 class _Task(ConfigurableTask):
     def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__(config={key: value for key, value in config.items() if key != "class"})
+        # Unless `process_results` is set, lm-eval asks the hub for code under each of our metrics' names.
+        config = {key: value for key, value in config.items() if key != "class"}
+        super().__init__(config=config | {"process_results": f"{type(self).__name__}.score"})
 
     def download(self, *args: Any, **kwargs: Any) -> None:
         self.dataset = {"test": datasets.Dataset.from_list(self.documents(self.config.metadata))}
