@@ -16,9 +16,9 @@ from tabulate import tabulate
 from sophia_eval import cli
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.engine.generator import Steering
-from sophia_eval.harness.run import Bench, Plan
+from sophia_eval.pipeline.run import Plan, run
 from sophia_eval.report import regression
-from sophia_eval.scores import Scores
+from sophia_eval.store.records import Scores
 
 BASELINE = Path(__file__).parents[1] / ".ci" / "baseline"
 COLLAPSING_ALPHA = 0.2
@@ -31,7 +31,8 @@ def main(out):
     vector = bank.vectors["finish"]
 
     def with_vector(name, other):
-        replace(bank, vectors=bank.vectors | {"finish": other}).save(out / "banks" / name)
+        fitted = replace(bank.recipes["finish"], vectors={"finish": other})
+        replace(bank, recipes={"finish": fitted}).save(out / "banks" / name)
         return {"bank": str(out / "banks" / name)}
 
     noise = np.random.default_rng(0).standard_normal(vector.shape, np.float32)
@@ -50,14 +51,16 @@ def main(out):
         torch.set_num_threads(case.get("threads", threads))
         folder = out / "-".join(name.replace(",", "").split())
         # `check` reads these two conditions alone.
-        plan = Plan("starter", Steering("finish", case.get("alpha")), ("random", "sophia"), questions, prefixes)
-        run = Scores.of(Bench(model, case.get("bank"), batch_size=case.get("batch_size")).run(plan, folder))
+        plan = Plan(model, "starter", case.get("bank"), Steering("finish", case.get("alpha")), ("random", "sophia"))
+        scores = Scores.of(
+            run(replace(plan, limit=questions, prefixes=prefixes, batch_size=case.get("batch_size")), folder)
+        )
         with redirect_stdout(io.StringIO()):
             code = cli.main(["check", str(folder), "--baseline", str(BASELINE)])
-        findings = {finding.name: finding for finding in regression.compare(run, baseline)}
+        findings = {finding.name: finding for finding in regression.compare(scores, baseline)}
         failed = [key for key, finding in findings.items() if finding.verdict != "pass"]
         means = [f"{findings[key].run:.2f}" for key in ("tokens", "truncated", "hit_rate", "overran")]
-        changed = len({*run.answers, *run.replays} - {*baseline.answers, *baseline.replays})
+        changed = len({*scores.answers, *scores.replays} - {*baseline.answers, *baseline.replays})
         rows.append([name, code, *means, changed, "; ".join(failed)])
     columns = ["Change", "Exit code", "Tokens", "Cut off", "Hit rate", "Overran", "Scores changed", "Failed on"]
     print(tabulate(rows, columns, "github", disable_numparse=True))

@@ -17,8 +17,8 @@ from tabulate import tabulate
 
 from sophia_eval.report import regression
 from sophia_eval.report.measures import by_condition
-from sophia_eval.scores import Scores
-from sophia_eval.stats import wilson
+from sophia_eval.stats import share as proportion
+from sophia_eval.store.records import Scores
 
 TRIALS = 200
 CASES = [
@@ -59,7 +59,7 @@ def main(folder, counts):
         cells, rises = [], []
         for count in counts:
             failed, risen = zip(*(trial(record, count, kind, share, rng) for _ in range(TRIALS)), strict=True)
-            rate = wilson(sum(failed), TRIALS)
+            rate = proportion(failed)
             cells.append(f"{100 * rate.value:.1f} [{100 * rate.low:.0f}, {100 * rate.high:.0f}]")
             rises += risen
         rows.append([f"{kind} in {share:.0%}", f"{fmean(rises):+.0%}", *cells])

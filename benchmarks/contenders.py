@@ -5,32 +5,49 @@ from collections.abc import Callable
 
 import torch
 from synthetic import random_bank, random_model, random_questions
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
+from sophia_eval.bank.recipes import Signal, find_recipe
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.engine.generator import SteeredGenerator, Steering
-from sophia_eval.engine.load import LoadOptions, Model, load
-from sophia_eval.problems import load_problems, prompt
+from sophia_eval.engine.load import LoadOptions, load, load_tokenizer
+from sophia_eval.engine.model import Model
+from sophia_eval.problems.benchmark import find_benchmark
 
+GSM8K = find_benchmark("gsm8k")
 # The text and the number of useful tokens of each response: padding and tokens after the end do not count.
 Work = Callable[[], list[tuple[str, int]]]
 
 
 def prepare(name: str, options: Namespace) -> tuple[Model, Work]:
-    """`name` is `kind[:batch size][*multiple of the questions]`."""
+    """`name` is `kind[@weights][:batch size][*multiple of the questions]`. The weights are `int8` or `float32`."""
     name, _, multiple = name.partition("*")
     kind, _, size = name.partition(":")
+    kind, _, weights = kind.partition("@")
     count = options.questions * int(multiple or 1)
-    model = random_model(options.random) if options.random else load(options.model, LoadOptions())
-    questions = (
-        random_questions(count)
+    model = (
+        random_model(options.random)
         if options.random
-        else [each.question for each in load_problems("gsm8k", "test")[:count]]
+        else _load(options.model, "float32" if kind in _PEERS else weights)
+    )
+    if options.full_length:
+        model.end_tokens = frozenset()
+    questions = (
+        random_questions(count) if options.random else [each.question for each in GSM8K.problems("test")[:count]]
     )
     if kind not in _PEERS:
         return model, _ours(model, questions, kind.split("+"), int(size) if size else None, options)
-    prompts = [model.tokenizer.chat(prompt("gsm8k", question)) for question in questions]
+    prompts = [model.tokenizer.chat(GSM8K.prompt(question)) for question in questions]
     return model, _PEERS[kind](model, prompts, options.tokens, size)
+
+
+def _load(name: str, weights: str) -> Model:
+    """With `float32`, as transformers loads it, which on a CPU is what peers get."""
+    options = LoadOptions(quantize="int8" if weights == "int8" else None).settled()
+    if weights != "float32":
+        return load(name, options)
+    network = AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype, device_map=options.device)
+    return Model(network, load_tokenizer(name, options), name)
 
 
 def _useful(model: Model, tokens: list[int]) -> tuple[str, int]:
@@ -91,18 +108,14 @@ def _ours(model: Model, questions: list[str], conditions: list[str], size: int |
     generator, bank = SteeredGenerator(model, embedder, size, options.compile), None
     if conditions != ["greedy"]:
         bank = random_bank(model, embedder) if embedder else Shelf(options.bank, model.name)["gsm8k"]
-    arms = tuple(generator.arm(condition, bank, Steering(options.recipe)) for condition in conditions)
-    if bank and arms[0].policy and arms[0].policy.recipe.reads_states:
+    arms = tuple(Steering(options.recipe).arm(condition, bank) for condition in conditions)
+    if bank and Signal.FEATURE in find_recipe(options.recipe).signals:
         generator.embedder(bank)
     requests = [generator.request("gsm8k", question, options.tokens, arms, bank) for question in questions]
 
     def work() -> list[tuple[str, int]]:
-        found = {}
-        generator.run(
-            requests,
-            lambda each: found.update({(each.arm, each.request): (each.generation.text, each.generation.tokens)}),
-        )
-        return [found[key] for key in sorted(found)]
+        found = sorted(generator.stream(requests), key=lambda each: (each.arm, each.request))
+        return [(each.generation.text, each.generation.tokens) for each in found]
 
     return work
 

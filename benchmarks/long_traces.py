@@ -11,12 +11,15 @@ from unittest.mock import patch
 from synthetic import random_bank, random_model, random_questions
 from tabulate import tabulate
 
-from sophia_eval.engine.attention import Pass
-from sophia_eval.engine.branch import Branch
 from sophia_eval.engine.generator import SteeredGenerator, Steering
+from sophia_eval.engine.native.attention import Pass
+from sophia_eval.engine.native.line import Line
 
 # The controller is all that a row does between passes: text, segmentation, pooling, gate and patch.
-PARTS = {"attention": [(Pass, "__init__"), (Pass, "attend")], "controller": [(Branch, "choose"), (Branch, "steer")]}
+PARTS = {
+    "attention": [(Pass, "__init__"), (Pass, "attend")],
+    "controller": [(Line, name) for name in ("take", "push", "decide", "follow")],
+}
 
 
 def timed(function: Callable, spent: Counter, part: str) -> Callable:

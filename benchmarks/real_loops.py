@@ -7,18 +7,17 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from sophia_eval.bank.fit import TOUCHED, finish_threshold, similarities
-from sophia_eval.engine.activations import residual_document
-from sophia_eval.engine.load import LoadOptions, load
-from sophia_eval.engine.reader import reading
-from sophia_eval.engine.runner import Runner
-from sophia_eval.states import Scale
-from sophia_eval.storage import digest
-from sophia_eval.traces import Trace, TraceSet
+from sophia_eval.bank.recipes.finish import TOUCHED, lowest_threshold, similarities
+from sophia_eval.engine.generator import SteeredGenerator
+from sophia_eval.engine.load import load
+from sophia_eval.hashing import digest
+from sophia_eval.pipeline.activations import residual_document
+from sophia_eval.problems.identity import question_hash
+from sophia_eval.reasoning.states import Scale
+from sophia_eval.store.traces import TraceSet
 
 
 def main() -> None:
@@ -32,24 +31,26 @@ def main() -> None:
     parser.add_argument("--reported", type=int, default=60)
     options = parser.parse_args()
     sound = TraceSet(options.sound)
-    correct = sorted((trace for trace in sound if trace.correct), key=lambda trace: digest(trace.hash))
+    correct = sorted(
+        (trace for trace in sound if trace.correct), key=lambda trace: digest(question_hash(trace.question))
+    )
     correct = correct[: options.development + options.reported]
     loops = [(folder.name, trace) for folder in options.looping for trace in TraceSet(folder) if trace.truncated]
-    runner = Runner(load(options.model, LoadOptions(), num_hidden_layers=options.layer + 1))  # no later layer is read
-
-    with reading(runner, 1, options.window, (options.layer,)) as reader:
-
-        def read(trace: Trace) -> tuple:
-            document, pieces = residual_document(trace, sound.origin.dataset, sound.origin.rules, reader)
-            reader.read([document])
-            reader.session.release(document.sequence)
-            return torch.stack(document.tape.means)[:, 0].cpu().numpy(), pieces
-
-        found = [read(trace) for trace in tqdm([*correct, *(trace for _, trace in loops)])]
+    model = load(options.model, num_hidden_layers=options.layer + 1)  # no later layer is read
+    documents, pieces = zip(
+        *(
+            residual_document(trace, sound.origin, model.tokenizer)
+            for trace in [*correct, *(trace for _, trace in loops)]
+        ),
+        strict=True,
+    )
+    with tqdm(unit=" tokens") as progress:
+        pooled = SteeredGenerator(model).backend.pool(documents, (options.layer,), options.window, progress.update)
+        found = [(each.means[:, 0], own) for each, own in zip(pooled, pieces, strict=True)]
 
     scale = Scale.fit(np.concatenate([means for means, _ in found[: options.development]]))
-    near = [similarities(means, pieces, scale) for means, pieces in found]
-    threshold = finish_threshold(near[: options.development], TOUCHED)
+    near = [similarities(pieces, means, scale) for means, pieces in found]
+    threshold = lowest_threshold((max(each[:-1], default=-1.0) for each in near[: options.development]), TOUCHED)
     fires = [
         [piece.known_at for piece, value in zip(pieces[:-1], values, strict=False) if value >= threshold]
         for (_, pieces), values in zip(found, near, strict=True)

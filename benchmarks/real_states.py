@@ -15,9 +15,9 @@ import numpy as np
 
 from sophia_eval import cli
 from sophia_eval.grading import grade
+from sophia_eval.reasoning.states import States
 from sophia_eval.report.analysis import agreement
-from sophia_eval.states import States
-from sophia_eval.traces import array_cache
+from sophia_eval.store.cache import ArrayCache
 
 DATASETS = ("gsm8k", "math")
 RIGHT = 200
@@ -46,7 +46,7 @@ def analysed(dataset, files, out):
         if code := cli.main(words):
             raise SystemExit(code)
     found = json.loads((out / "analysis" / "analysis.json").read_bytes())
-    cache = array_cache(out / "traces", "features", found["embedder"]["fingerprint"], WINDOW)
+    cache = ArrayCache(out / "traces", "features", (found["embedder"]["fingerprint"], "bfloat16", None), WINDOW)
     return [cache[number]["features"] for number in range(found["traces"])]
 
 

@@ -6,11 +6,11 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from sophia_eval.bank.store import Bank
-from sophia_eval.engine.load import Model, Tokenizer, default_device, default_dtype
-from sophia_eval.presets import probe_layer
-from sophia_eval.states import Scale, States
-from sophia_eval.steps import StepRules
+from sophia_eval.bank.store import Bank, Fitted
+from sophia_eval.engine.load import LoadOptions
+from sophia_eval.engine.model import Model
+from sophia_eval.engine.tokenizer import Tokenizer
+from sophia_eval.problems.benchmark import find_benchmark
 
 _NAMES = (
     "vocab_size",
@@ -33,9 +33,10 @@ def random_model(shape: str, seed: int = 0) -> Model:
     backend = Backend(models.WordLevel({word: token for token, word in enumerate(words)}, unk_token=" w1"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(" ", "merged_with_next"), decoders.Fuse()
     torch.manual_seed(seed)
-    with torch.device(default_device()):
-        network = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, default_dtype(default_device())))
-    return Model(network, Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend)), f"random-{shape}")
+    options = LoadOptions().settled()
+    with torch.device(options.device):
+        network = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.dtype))
+    return Model(network.eval(), Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend)), f"random-{shape}")
 
 
 def random_questions(count: int) -> list[str]:
@@ -47,28 +48,15 @@ def random_bank(target: Model, embedder: Model) -> Bank:
     """Two states, so that the paper's gate fires about every other step."""
     rng, width, depth = np.random.default_rng(0), target.config.hidden_size, len(target.blocks)
     layers = tuple(range(depth // 2, depth))
-    scale = Scale(np.zeros(width, np.float32), np.ones(width, np.float32))
-    return Bank(
-        target=target.id,
-        embedder=embedder.id,
-        dataset="gsm8k",
-        prompt=target.tokenizer.prompt_hash("gsm8k"),
-        max_tokens=0,
-        rules=StepRules(),
-        layers=layers,
-        probe=probe_layer(layers),
-        seed=0,
-        alpha=0.05,
-        finish_alpha=0.05,
-        threshold=0.5,
-        questions={},
-        prefixes=(),
-        finish_prefixes=(),
-        settings={},
-        summary={},
-        states=States(scale, rng.standard_normal((2, width), np.float32) * 1e-3),
-        probe_scale=scale,
-        vectors={
-            name: rng.standard_normal((len(layers), width), np.float32) for name in ("exit.0", "exit.1", "finish")
-        },
-    )
+
+    def scale(kind: str) -> dict:
+        return {f"{kind}.mean": np.zeros(width), f"{kind}.std": np.ones(width)}
+
+    centroids = rng.standard_normal((2, width), np.float32) * 1e-3
+    vectors = {name: rng.standard_normal((len(layers), width), np.float32) for name in ("exit.0", "exit.1", "finish")}
+    recipes = {
+        "finish": Fitted(0.05, {"finish": vectors.pop("finish")}, scale("probe"), {"threshold": 0.5}),
+        "paper": Fitted(0.05, vectors, scale("feature") | {"centroids": centroids}),
+    }
+    prompt = target.tokenizer.prompt_hash(find_benchmark("gsm8k"))
+    return Bank(target.id, "gsm8k", prompt, layers, recipes, embedder.id)

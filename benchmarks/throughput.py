@@ -12,8 +12,8 @@ from contenders import prepare
 from synthetic import SHAPES
 from tabulate import tabulate
 
-from sophia_eval.engine import tuning
-from sophia_eval.presets import DEMO_MODEL
+from sophia_eval.bank.presets import DEMO_MODEL
+from sophia_eval.engine.native import linear
 
 REAL = ["greedy", "sophia", "hf:32", "hf:64", "hf:128", "hf:auto", "generate_batch"]
 RANDOM = ["greedy", "sophia", "generate:64", "generate:128", "generate_batch"]
@@ -24,7 +24,7 @@ def arithmetic_limit(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 1536
     layer = torch.nn.Linear(size, size, bias=False, device=device, dtype=dtype)
     rows, best = torch.randn(size, size, device=device, dtype=dtype), 0.0
-    with torch.inference_mode(), tuning.using(tuning.pack(layer)):
+    with torch.inference_mode(), linear.lent(linear.packed_copies(layer)):
         for _ in range(12):
             start = time.perf_counter()
             layer(rows)[0, 0].item()
@@ -35,7 +35,8 @@ def arithmetic_limit(device: torch.device, dtype: torch.dtype) -> float:
 def contend(name: str, options: argparse.Namespace, pipe: Connection) -> None:
     model, work = prepare(name, options)
     limit = arithmetic_limit(model.device, model.network.dtype)
-    weights = sum(layer.weight.numel() for layer in model.network.modules() if isinstance(layer, torch.nn.Linear))
+    table = model.network.get_input_embeddings().weight.numel()  # it is only looked up, unless the head is tied to it
+    weights = model.parameters - (0 if model.config.tie_word_embeddings else table)
     pipe.send("loaded")
     start = time.perf_counter()
     responses = work()
@@ -65,7 +66,7 @@ def measure(name: str, options: argparse.Namespace, patience: float | None) -> d
 def table(results: dict[str, dict | str]) -> str:
     done = {name: result for name, result in results.items() if isinstance(result, dict)}
     speed = {name: sum(count for _, count in result["responses"]) / result["seconds"] for name, result in done.items()}
-    peer = max([name for name in done if name.startswith(("hf", "generate:"))] or done, key=speed.__getitem__)
+    peer = max([name for name in done if name.startswith(("hf", "generate:"))] or list(done)[:1], key=speed.__getitem__)
     limit = max(result["limit"] for result in done.values())
     rows = []
     for name, result in results.items():
@@ -105,7 +106,7 @@ def table(results: dict[str, dict | str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "contenders", nargs="*", help="such as hf:64, greedy, greedy*10 or greedy+random+negative+sophia"
+        "contenders", nargs="*", help="such as hf:64, greedy, greedy@int8, greedy*10 or greedy+random+negative+sophia"
     )
     parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--bank", help="default: the one that ships")
@@ -113,6 +114,7 @@ def main() -> None:
     parser.add_argument("--random", choices=SHAPES, help="random weights of this shape, and fixed output lengths")
     parser.add_argument("--questions", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--full-length", action="store_true", help="our rows go on past the end of their text")
     parser.add_argument("--compile", action="store_true", help="our decode step through torch.compile")
     parser.add_argument(
         "--patience", type=float, default=3, help="stop a peer at this multiple of the fastest peer's time"

@@ -7,7 +7,11 @@ more happens until lm-eval itself is imported. Set SOPHIA_NO_HOOK=1 to turn it o
 import os
 import sys
 
-_WATCHED = {"lm_eval.models": "register_model", "lm_eval.tasks.manager": "register_tasks"}
+_WATCHED = {
+    "lm_eval.models": "register_model",
+    "lm_eval.tasks.manager": "register_tasks",
+    "lm_eval.evaluator": "log_steps",
+}
 
 
 class _AfterImport:

@@ -46,7 +46,7 @@ def pipeline(tmp_path_factory, cli):
     model, embedder = tiny.save(tiny.model(), root / "model"), tiny.save(tiny.model(seed=1), root / "embedder")
     made = SimpleNamespace(model=model, embedder=embedder, traces=root / "traces", bank=root / "bank", run=root / "run")
     made.collect = ["collect", "--model", model, "--dataset", "starter", "--limit", 30, "--max-tokens", 100]
-    made.build = ["--model", model, "--embedder", embedder, "--states", 3, "--prefixes", 3]
+    made.build = ["--model", model, "--embedder", embedder, "--states", 3, "--prefixes", 3, "--alpha", 0.05]
     made.evaluate = ["run", "--model", model, "--embedder", embedder, "--bank", made.bank, "--dataset", "starter"]
     made.evaluate += ["--limit", 6, "--alpha", 0.3]
     made.arguments = {"pretrained": model, "embedder": embedder, "bank": str(made.bank), "alpha": 0.3}

@@ -2,27 +2,31 @@
 
 from dataclasses import replace
 
-from sophia_eval.records import CONDITIONS, Generation, ModelId, Step
-from sophia_eval.runs import Answer, Replay, Run, RunSettings
-from sophia_eval.scores import Scores
+from sophia_eval import grading
+from sophia_eval.reasoning.generation import Generation, Step
+from sophia_eval.steering.conditions import CONDITIONS
+from sophia_eval.store.identity import ModelId
+from sophia_eval.store.records import Scores
+from sophia_eval.store.runs import Answer, ReplayedStep, Run, RunSettings
 
 SETTINGS = RunSettings(
-    ModelId("maker/model", "f"),
-    "float32",
-    "gsm8k",
-    "q",
-    "p",
-    100,
-    "b",
-    3,
-    "paper",
-    0.05,
-    (2, 3),
-    42,
-    None,
-    2,
-    CONDITIONS,
-    "x",
+    model=ModelId("maker/model", "f"),
+    dtype="float32",
+    dataset="gsm8k",
+    questions="q",
+    prompt="p",
+    max_tokens=100,
+    bank="b",
+    states=3,
+    recipe="paper",
+    alpha=0.05,
+    layers=(2, 3),
+    seed=42,
+    target=None,
+    min_dwell=2,
+    conditions=CONDITIONS,
+    prefixes="x",
+    grader=grading.VERSION,
 )
 
 
@@ -40,7 +44,7 @@ def answer(condition, index, text="One. So, two."):
 def run(count=20, text="One. So, two.", **changes):
     answers = [answer(condition, index, text) for condition in CONDITIONS for index in range(count)]
     replays = [
-        Replay(
+        ReplayedStep(
             condition,
             f"h{index // 2}",
             index,

@@ -1,9 +1,13 @@
-"""Eq. 4-9 written as plainly as possible: no cache, no batch, the whole text read again for every token."""
+"""Eq. 4-9 and `finish` as plainly as possible: no cache, no batch, the whole text read again for every token."""
+
+import re
+from itertools import pairwise
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cosine
 
-from sophia_eval.steps import segment
+from sophia_eval.reasoning.steps import segment
 
 
 def features(embedder, question, steps):
@@ -39,24 +43,74 @@ def block_outputs(model, tokens, offsets):
     return logits, outputs
 
 
-def steer(target, embedder, bank, request, sign):
-    """The tokens of a response, and the positions that were patched."""
-    generated, offsets, offset, closed = [], {}, None, 0
+def _overran(tokens, start, text, rules):
+    """Whether the open step, which starts at this token, has just passed its cap. Its pieces are as long as that."""
+    sentence = re.split(r"[.!?]\s+|\n\s*", text)
+    may_be_marker = (
+        len(sentence) > 1 and sentence[-1] and any(each.startswith(sentence[-1]) for each in rules.plain_markers)
+    )
+    return len(tokens) - start > rules.plain_cap and not may_be_marker
+
+
+def _paper(bank, embedder, question, steps):
+    fitted = bank.recipes["paper"]
+    scaled = (features(embedder, question, steps) - fitted.arrays["feature.mean"]) / fitted.arrays["feature.std"]
+    states = [int(np.linalg.norm(row - fitted.arrays["centroids"], axis=1).argmin()) for row in scaled]  # Eq. 8
+    return f"exit.{states[-1]}" if len(states) > 1 and states[-1] == states[-2] else None
+
+
+def _repeats(bank, residuals, cuts):
+    """Whether the last piece is as like an earlier one as the threshold asks."""
+    fitted = bank.recipes["finish"]
+    pieces = [residuals[start:end] for start, end in pairwise(cuts)]
+    means = [torch.nn.functional.normalize(rows, dim=-1).mean(0).numpy() for rows in pieces if len(rows) >= 4]
+    scaled = [(mean - fitted.arrays["probe.mean"]) / fitted.arrays["probe.std"] for mean in means]
+    cosines = [1 - cosine(scaled[-1], earlier) for earlier in scaled[:-1]]
+    return len(pieces[-1]) >= 4 and max(cosines, default=-1) >= fitted.settings["threshold"]
+
+
+def steer(target, embedder, bank, request, recipe, sign):
+    """The tokens of a response, how many were steered, and how many times a step overran."""
+    generated, offsets, vector, closed, cuts, overruns = [], {}, None, 0, [0], 0
     while True:
-        logits, _ = block_outputs(target, request.prompt + generated, offsets)
+        logits, outputs = block_outputs(target, request.prompt + generated, offsets)
         generated.append(int(logits[-1].argmax()))
         if generated[-1] in target.end_tokens or len(generated) == request.max_tokens:
-            return generated, len(offsets)
+            return generated, len(offsets), overruns
         text = target.tokenizer.decode(generated)
-        steps = [text[start:end] for start, end in segment(text, bank.rules, thinking=False)][:-1]
-        if len(steps) > closed:
-            closed, offset = len(steps), None
-            scaled = (features(embedder, request.question, steps) - bank.states.scale.mean) / bank.states.scale.std
-            states = [int(np.linalg.norm(row - bank.states.centroids, axis=1).argmin()) for row in scaled]  # Eq. 8
-            if len(states) > 1 and states[-1] == states[-2]:
-                vectors = torch.from_numpy(bank.vectors[f"exit.{states[-1]}"])
-                offset = {
-                    layer: sign * bank.alpha * v / v.norm() for layer, v in zip(bank.layers, vectors, strict=True)
-                }
-        if offset:
-            offsets[len(request.prompt) + len(generated) - 1] = offset
+        whole = (
+            text
+            if not text.endswith("\ufffd")
+            else next(
+                each
+                for size in range(len(generated), -1, -1)
+                if not (each := target.tokenizer.decode(generated[:size])).endswith("\ufffd")
+            )
+        )
+        spans = segment(whole, bank.rules, thinking=False)
+        ended = []
+        for start, _ in spans[closed + 1 :]:  # a piece ends before the token that holds the marker's first letter
+            letter = start + whole[start:].startswith(" ")
+            ended.append(
+                (
+                    next(
+                        at for at in range(len(generated)) if len(target.tokenizer.decode(generated[: at + 1])) > letter
+                    ),
+                    True,
+                )
+            )
+        if _overran(generated, [cuts[-1], *(token for token, _ in ended)][-1], whole, bank.rules):
+            ended.append((len(generated) - 1, False))
+        for token, closes in ended:
+            cuts.append(max(token, cuts[-1]))
+            closed, overruns = closed + closes, overruns + (not closes)
+            if recipe == "paper":
+                steps = [whole[start:end] for start, end in spans[:closed]]
+                vector = _paper(bank, embedder, request.question, steps) if closes else None
+            else:
+                repeats = _repeats(bank, outputs[bank.layers[0] - 1][len(request.prompt) :], cuts)
+                vector = "finish" if repeats or (vector and closes) else None
+        if vector:
+            directions = zip(bank.layers, torch.from_numpy(bank.vectors[vector]), strict=True)
+            alpha = sign * bank.recipes[recipe].alpha
+            offsets[len(request.prompt) + len(generated) - 1] = {layer: alpha * v / v.norm() for layer, v in directions}

@@ -6,14 +6,14 @@ import transformers
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
-from sophia_eval.bank.store import Bank
-from sophia_eval.engine.decode import decode
-from sophia_eval.engine.load import Model, Tokenizer
-from sophia_eval.states import Scale, States
-from sophia_eval.steps import StepRules
+from sophia_eval.bank.store import Bank, Fitted
+from sophia_eval.engine.model import Model
+from sophia_eval.engine.tokenizer import Tokenizer
+from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.reasoning.steps import StepRules
 
 WIDTH = 32
-RULES = StepRules(thinking_cap=24, plain_cap=24)
+RULES = StepRules(thinking_piece=24, plain_piece=24, thinking_cap=24, plain_cap=24)
 TEMPLATE = "{% for message in messages %}<user>{{ message.content }}{% endfor %}<model>"
 # Whole phrases as single tokens, so that a random model often writes a marker.
 PHRASES = [
@@ -72,7 +72,7 @@ def model(kind="llama", seed=0, words=None, **changes):
     network = transformers.AutoModelForCausalLM.from_config(config)
     network.get_output_embeddings().weight.data[[words.vocab[each] for each in PHRASES if each in words.vocab]] *= 1.3
     network.generation_config.eos_token_id = words.eos_token_id
-    return Model(network, Tokenizer(words), f"tiny-{kind}")
+    return Model(network.eval(), Tokenizer(words), f"tiny-{kind}")
 
 
 def scripted(words, follows):
@@ -93,38 +93,30 @@ def save(model, folder):
     return str(folder)
 
 
-def bank(target, embedder, states=2, **changes):
+def bank(target, embedder, states=2, threshold=0.4, **changes):
     """Random states and vectors: enough to make every gate fire often."""
     rng = np.random.default_rng(0)
+    centroids = rng.standard_normal((states, WIDTH), np.float32) * 0.1
     names = [*(f"exit.{state}" for state in range(states)), "global", "finish", "goto.0.1"]
-    scale = Scale(np.zeros(WIDTH, np.float32), np.ones(WIDTH, np.float32))
+    vectors = {name: rng.standard_normal((2, WIDTH), np.float32) for name in names}
+
+    def scale(kind):
+        return {f"{kind}.mean": np.zeros(WIDTH), f"{kind}.std": np.ones(WIDTH)}
+
+    finish = Fitted(0.3, {"finish": vectors.pop("finish")}, scale("probe"), {"threshold": threshold})
     settings = {
         "target": target.id,
         "embedder": embedder.id,
         "dataset": "starter",
-        "prompt": target.tokenizer.prompt_hash("starter"),
+        "prompt": target.tokenizer.prompt_hash(find_benchmark("starter")),
         "max_tokens": 80,
         "rules": RULES,
         "layers": (2, 3),
-        "probe": 1,
-        "seed": 42,
-        "alpha": 0.3,
-        "finish_alpha": 0.3,
-        "threshold": 0.4,
-        "questions": {},
-        "prefixes": (),
-        "finish_prefixes": (),
-        "settings": {},
-        "summary": {},
-        "states": States(scale, rng.standard_normal((states, WIDTH), np.float32) * 0.1),
-        "probe_scale": scale,
-        "vectors": {name: rng.standard_normal((2, WIDTH), np.float32) for name in names},
+        "recipes": {"paper": Fitted(0.3, vectors, scale("feature") | {"centroids": centroids}), "finish": finish},
     }
     return Bank(**settings | changes)
 
 
-def results(runner, requests, **options):
+def results(generator, requests):
     """In the order of requests, then arms."""
-    found = []
-    decode(runner, requests, found.append, **options)
-    return sorted(found, key=lambda result: (result.request, result.arm))
+    return sorted(generator.stream(requests), key=lambda result: (result.request, result.arm))

@@ -1,1 +1,1 @@
-"""Steering directions: arrays in, a Bank out. No model is loaded here."""
+"""Banks: how recipes are fitted and stored, and which prefixes test them. Arrays in, and no model."""

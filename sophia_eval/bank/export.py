@@ -5,10 +5,10 @@ from pathlib import Path
 
 import gguf
 
-from sophia_eval import storage
 from sophia_eval.bank.store import Bank
 from sophia_eval.errors import SophiaError, require_choice
-from sophia_eval.states import unit
+from sophia_eval.reasoning.states import unit
+from sophia_eval.store import files
 
 
 def export(bank: Bank, vector: str, out: Path, overwrite: bool = False) -> None:
@@ -28,4 +28,4 @@ def export(bank: Bank, vector: str, out: Path, overwrite: bool = False) -> None:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        storage.write_bytes(out, (Path(scratch) / "vector").read_bytes())
+        files.write_bytes(out, (Path(scratch) / "vector").read_bytes())

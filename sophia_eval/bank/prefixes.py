@@ -1,64 +1,80 @@
-"""Choosing the places in cached traces at which a gate fires, to be replayed under each condition."""
+"""Hit-rate prefixes: the markers in held-out responses at which a recipe's own gate fires."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import TypeVar
 
-from sophia_eval.bank.fit import Observed
-from sophia_eval.storage import digest
-from sophia_eval.transcript import Piece
+from sophia_eval.bank.recipes import BaseRecipe, History, Signal
+from sophia_eval.bank.splits import Observed
+from sophia_eval.bank.store import HeldOut, Prefix, Reading
+from sophia_eval.hashing import digest
+from sophia_eval.reasoning.transcript import Piece
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Firing:
-    trace: Observed
-    piece: Piece  # closes the step before the one that is steered
-    state: int | None
+def read_trace(recipe: BaseRecipe, trace: Observed) -> list[Reading]:
+    """What the recipe would have read in each piece while the trace was decoded."""
+    features = trace.features() if Signal.FEATURE in recipe.signals else None
+    probes = trace.probes() if Signal.PROBE in recipe.signals else None
+    readings, memory = [], History().memory
+    for at, piece in enumerate(trace.pieces):
+        signals = {} if probes is None else {Signal.PROBE: probes[at]}
+        if features is not None and piece.closes:
+            signals[Signal.FEATURE] = features[piece.step]
+        readings.append(recipe.read(piece, trace.steps[piece.step] * piece.closes, signals, memory))
+    return readings
+
+
+def firings(
+    recipe: BaseRecipe, pieces: Sequence[Piece], readings: Sequence[Reading]
+) -> Iterator[tuple[Piece, int | None]]:
+    """Each piece after which a shut gate would open, with the state there.
+
+    The gate sees only the past. Choosing by what comes next would force greedy's hit rate to zero.
+    """
+    history = History()
+    for piece, reading in zip(pieces, readings, strict=True):
+        history.add(piece, reading)
+        if recipe.decide(history, False):
+            yield piece, history.state
+
+
+def choose(recipe: BaseRecipe, held_out: Sequence[HeldOut], most: int | None = None) -> list[Prefix]:
+    """As many for each state as `build` was asked, or `most`. States are interleaved, so any limit keeps them all."""
+    bank, stored = recipe.bank, recipe.fitted.prefixes
+    if stored is not None:
+        found = [prefix for prefix in stored if recipe.direction(prefix.state) is not None]
+    else:
+        found = [
+            Prefix(
+                each.split, each.index, each.key, piece.step + 1, state, each.tokens[: piece.known_at], each.question
+            )
+            for each, readings in zip(held_out, recipe.fitted.readings, strict=True)
+            for piece, state in firings(recipe, each.pieces, readings)
+            if piece.closes
+        ]
+    groups = [[prefix for prefix in found if prefix.state == state] for state in recipe.possible_states]
+    if stored is None:
+        count = bank.settings["prefixes"] * (1 if recipe.states else 2)
+        groups = [_spread(group, bank.seed)[:count] for group in groups]
+    return _interleave(group[:most] for group in groups)
+
+
+def fires_at_all_prefixes(recipe: BaseRecipe) -> bool:
+    """False for a new gate on a bank of format 1, which kept only the prefixes of the gate that it was built with."""
+    own_gate = type(recipe).fires is recipe.fitted_by().fires and (recipe.min_dwell == 2 or not recipe.states)
+    return own_gate or recipe.fitted.prefixes is None
 
 
 def _interleave(groups: Iterable[Sequence[T]]) -> list[T]:
     return [item for turn in zip_longest(*groups) for item in turn if item is not None]
 
 
-def _spread(firings: Iterable[Firing], count: int, seed: int) -> list[Firing]:
-    """A seeded choice that takes one from every question before a second from any."""
-    by_question: dict[str, dict[int, Firing]] = defaultdict(dict)
-    for firing in sorted(firings, key=lambda each: digest(seed, each.trace.question, each.piece.step)):
-        by_question[firing.trace.question].setdefault(firing.piece.step, firing)
-    return _interleave(list(steps.values()) for steps in by_question.values())[:count]
-
-
-def _at_marker(trace: Observed, piece: Piece, longest: int) -> bool:
-    """Whether a marker closed this piece early enough for the next step to be decoded."""
-    last = trace.pieces[-1]
-    return piece.closes and piece is not last and piece.known_at < last.known_at and piece.known_at <= longest
-
-
-def stayers(traces: Sequence[Observed], states: Collection[int], count: int, seed: int, longest: int) -> list[Firing]:
-    """Up to `count` a state, with states interleaved so that any limit keeps them all.
-
-    A prefix looks back (z[i] = z[i-1]). Choosing by what comes next would force greedy's hit rate to zero.
-    """
-    firings = [
-        Firing(trace, piece, trace.states[piece.step])
-        for trace in traces
-        for piece in trace.pieces
-        if piece.step and _at_marker(trace, piece, longest) and trace.states[piece.step] == trace.states[piece.step - 1]
-    ]
-    return _interleave(_spread((each for each in firings if each.state == state), count, seed) for state in states)
-
-
-def repeaters(
-    traces: Sequence[Observed], threshold: float, count: int, seed: int, longest: int, first_only: bool = False
-) -> list[Firing]:
-    """Up to `count` markers at which the `finish` gate fires."""
-    firings = []
-    for trace in traces:
-        pieces = zip(trace.pieces, trace.similarity, strict=True)
-        found = [piece for piece, near in pieces if near >= threshold and _at_marker(trace, piece, longest)]
-        firings += [Firing(trace, piece, None) for piece in (found[:1] if first_only else found)]
-    return _spread(firings, count, seed)
+def _spread(prefixes: Iterable[Prefix], seed: int) -> list[Prefix]:
+    """A seeded order that takes one from every question before a second from any."""
+    by_question: dict[str, dict[int, Prefix]] = defaultdict(dict)
+    for prefix in sorted(prefixes, key=lambda each: digest(seed, each.question_hash, each.step - 1)):
+        by_question[prefix.question_hash].setdefault(prefix.step, prefix)
+    return _interleave(list(steps.values()) for steps in by_question.values())

@@ -2,25 +2,57 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator
+from dataclasses import field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import safetensors.numpy
-from pydantic import FiniteFloat, NonNegativeInt, TypeAdapter
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    TypeAdapter,
+    model_validator,
+)
+from pydantic.dataclasses import dataclass
 
-from sophia_eval import storage
 from sophia_eval.errors import SophiaError
-from sophia_eval.records import ModelId
-from sophia_eval.states import Array, Scale, States
-from sophia_eval.steps import StepRules
+from sophia_eval.hashing import digest
+from sophia_eval.problems.identity import KeySet, loose_key, stem_key
+from sophia_eval.reasoning.steps import StepRules
+from sophia_eval.reasoning.thinking import Delimiters
+from sophia_eval.reasoning.transcript import Piece
+from sophia_eval.store import files
+from sophia_eval.store.formats import BANK
+from sophia_eval.store.identity import ModelId
 
 MANIFEST = "bank.json"
 ARRAYS = "vectors.safetensors"
 _LARGEST_FILE = 2**30
-_FITTED = ("feature.mean", "feature.std", "centroids", "probe.mean", "probe.std")
+_ARRAY_FIELDS = ("vectors", "arrays")
+_WITH_ARRAYS = ConfigDict(arbitrary_types_allowed=True)
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    if not np.isfinite(array).all():
+        raise ValueError("it is not finite")
+    return np.ascontiguousarray(array, np.float32)
+
+
+_Arrays = dict[str, Annotated[np.ndarray, AfterValidator(_finite)]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a recipe makes of one piece: the state of a step that has closed, a score, or neither."""
+
+    state: NonNegativeInt | None = None
+    score: FiniteFloat | None = None
 
 
 @dataclass(frozen=True)
@@ -29,9 +61,9 @@ class Prefix:
 
     split: str
     index: NonNegativeInt
-    question_hash: str
+    question_hash: str  # the bank's key for the question
     step: NonNegativeInt  # the step that the last token opens
-    state: int | None  # None under `finish`
+    state: int | None  # None for a recipe without states
     tokens: tuple[NonNegativeInt, ...]
     question: str | None = None  # only for questions that are in no public split
 
@@ -41,58 +73,127 @@ class Prefix:
 
 
 @dataclass(frozen=True)
-class Description:
-    """Everything in a bank but its arrays."""
+class HeldOut:
+    """A held-out response that was not right, up to its last marker. Any gate can be replayed over it."""
+
+    number: NonNegativeInt  # among the bank's traces
+    trace: str  # that trace's hash
+    split: str
+    index: NonNegativeInt
+    key: str
+    pieces: tuple[Piece, ...]
+    # A user's own questions and responses leave these two empty, unless the user asks to share them.
+    tokens: tuple[NonNegativeInt, ...] = ()
+    question: str | None = None
+
+
+@dataclass(frozen=True, eq=False, config=_WITH_ARRAYS)
+class Fitted:
+    """All that a bank stores for one recipe.
+
+    Args:
+        alpha: The default strength, or None where calibration found no safe one.
+        vectors: Directions, each [layer, width] over the bank's layers. `export` can write them.
+        arrays: Any other arrays, such as centroids. Names must be unique in a bank.
+        settings: JSON values that the recipe reads, such as a threshold.
+        summary: JSON values for people to read.
+
+    Example:
+        >>> Fitted(0.025, {"calm": np.ones((2, 8))}, settings={"patience": 3}).settings["patience"]
+        3
+    """
+
+    alpha: FiniteFloat | None = None
+    vectors: _Arrays = field(default_factory=dict)
+    arrays: _Arrays = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+    readings: tuple[tuple[Reading, ...], ...] = ()  # `build` adds these: for each held-out response, by piece
+    prefixes: tuple[Prefix, ...] | None = None  # format 1 kept these, chosen by one gate, and no whole responses
+
+
+@dataclass(frozen=True, eq=False, config=_WITH_ARRAYS)
+class Bank:
+    """What recipes have fitted for one model, dataset and prompt. `sophia-eval build` makes one.
+
+    Args:
+        target: The model that it steers.
+        dataset: The benchmark of its traces.
+        prompt: The hash of that benchmark's instruction in the model's chat template.
+        layers: The layers that its vectors cover.
+        recipes: What each recipe has fitted, by the recipe's name.
+        questions: The keys of the questions that it has seen, under `fit`, `development` and `held_out`.
+
+    Example:
+        >>> bank = Bank.load(files.package_data("bank") / "SmolLM2-135M-Instruct" / "starter")
+        >>> sorted(bank.recipes), bank.vectors["finish"].shape
+        (['finish', 'paper'], (15, 576))
+    """
 
     target: ModelId
-    embedder: ModelId
     dataset: str
-    prompt: str  # the hash of the instruction in the target's chat template
-    max_tokens: int  # the traces' budget
-    rules: StepRules
-    layers: tuple[NonNegativeInt, ...]
-    probe: NonNegativeInt
-    seed: int
-    alpha: FiniteFloat
-    finish_alpha: FiniteFloat
-    threshold: FiniteFloat
-    questions: dict[str, tuple[str, ...]]  # hashes, under fit, development and held_out
-    prefixes: tuple[Prefix, ...]
-    finish_prefixes: tuple[Prefix, ...]
-    settings: dict[str, Any]  # what `build` was asked, with the hash of its traces
-    summary: dict[str, Any]  # support, calibration and health, for people to read
+    prompt: str
+    layers: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    recipes: dict[str, Fitted]
+    embedder: ModelId | None = None
+    max_tokens: int = 0  # the traces' budget
+    rules: StepRules = field(default_factory=StepRules)
+    delimiters: Delimiters | None = None
+    seed: int = 42
+    questions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    question_keys: Literal["loose", "stem"] = "loose"
+    held_out: tuple[HeldOut, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)  # what `build` was asked, with the hash of its traces
+    unsupported: dict[str, str] = field(default_factory=dict)  # why a recipe could not be fitted
+    windowed: int = 0  # passes over a trace that outran a model's context
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [name for name, _ in self._arrays()]
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise ValueError(f"two recipes store an array named {min(twice)}")
+        shapes = {vector.shape for vector in self.vectors.values()}
+        if len(shapes) > 1 or any(shape[:-1] != (len(self.layers),) for shape in shapes):
+            raise ValueError("a vector does not match its layers")
+        sizes = [len(each.pieces) for each in self.held_out]
+        if any(fitted.readings and list(map(len, fitted.readings)) != sizes for fitted in self.recipes.values()):
+            raise ValueError("its readings do not match its held-out responses")
+        return self
 
-_DESCRIPTION = TypeAdapter(Description)
+    @cached_property
+    def vectors(self) -> dict[str, np.ndarray]:
+        """Every recipe's directions, by name."""
+        return {name: vector for fitted in self.recipes.values() for name, vector in fitted.vectors.items()}
 
+    def key(self, question: str) -> str:
+        return loose_key(question) if self.question_keys == "loose" else stem_key(question)
 
-@dataclass(frozen=True)
-class Bank(Description):
-    states: States
-    probe_scale: Scale
-    vectors: dict[str, Array]  # [layer, width] each: exit.I, goto.I.J, global, finish
+    def has_seen(self, question: str) -> bool:
+        return self.key(question) in self._seen
 
-    @property
-    def width(self) -> int:
-        return len(self.probe_scale.mean)
+    @cached_property
+    def _seen(self) -> KeySet:
+        return KeySet({key for role in self.questions.values() for key in role})
 
     @cached_property
     def hash(self) -> str:
-        return self._files()[0]["hash"]
+        """Of its two files, as they are stored."""
+        return _hash(*self._contents())
 
-    def _files(self) -> tuple[dict[str, Any], bytes]:
-        scale = self.states.scale
-        fitted = (scale.mean, scale.std, self.states.centroids, self.probe_scale.mean, self.probe_scale.std)
-        arrays = {**dict(zip(_FITTED, fitted, strict=True)), **self.vectors}
-        data = safetensors.numpy.save({name: np.ascontiguousarray(array, np.float32) for name, array in arrays.items()})
-        manifest = asdict(Description(**{part.name: getattr(self, part.name) for part in fields(Description)}))
-        manifest = json.loads(json.dumps(manifest))
-        return {**manifest, "hash": _hash(manifest, data)}, data
+    def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        for fitted in self.recipes.values():
+            yield from (*fitted.vectors.items(), *fitted.arrays.items())
+
+    def _contents(self) -> tuple[dict[str, Any], bytes]:
+        manifest = _BANK.dump_python(self)
+        for fitted in manifest["recipes"].values():
+            fitted |= {kind: list(fitted[kind]) for kind in _ARRAY_FIELDS}
+        return json.loads(json.dumps(manifest)), safetensors.numpy.save(dict(self._arrays()))
 
     def save(self, folder: Path) -> None:
-        manifest, data = self._files()
-        head = storage.json_bytes({"format": storage.FORMAT, **manifest})
-        storage.write_files({folder / ARRAYS: data, folder / MANIFEST: head})
+        manifest, data = self._contents()
+        head = files.json_bytes(BANK.head(manifest | {"hash": _hash(manifest, data)}))
+        files.write_files({folder / ARRAYS: data, folder / MANIFEST: head})
 
     @classmethod
     def load(cls, folder: Path | str) -> "Bank":
@@ -102,27 +203,23 @@ class Bank(Description):
                 raise SophiaError(f"{path} is a link out of its bank: replace it with the file itself")
             if path.exists() and not (path.is_file() and path.stat().st_size <= _LARGEST_FILE):
                 raise SophiaError(f"{path} is not a plain file of at most 1 GiB: fetch the bank again")
-        manifest = storage.read_manifest(folder / MANIFEST, "build")
-        with storage.reading(folder):
+        manifest, version = BANK.read(folder / MANIFEST)
+        with files.parsing(folder):
             data = (folder / ARRAYS).read_bytes()
             stored = manifest.pop("hash")
             if stored != _hash(manifest, data):
                 raise ValueError("its contents do not match its hash")
             arrays = safetensors.numpy.load(data)
-            if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-                raise ValueError(f"{broken[0]} is not finite")
-            mean, std, centroids, *probe = (arrays.pop(name) for name in _FITTED)
-            description = vars(_DESCRIPTION.validate_python(manifest))
-            bank = cls(
-                **description, states=States(Scale(mean, std), centroids), probe_scale=Scale(*probe), vectors=arrays
-            )
-            if any(vector.shape != (len(bank.layers), bank.width) for vector in arrays.values()):
-                raise ValueError("a vector does not match its layers")
-            if not (centroids.shape[1:] == mean.shape == std.shape and (std > 0).all() and (probe[1] > 0).all()):
-                raise ValueError("its states do not match their scale")
+            manifest = BANK.upgrade(manifest | {"arrays": sorted(arrays)}, version)
+            for fitted in manifest["recipes"].values():
+                fitted |= {kind: {name: arrays[name] for name in fitted[kind]} for kind in _ARRAY_FIELDS}
+            bank = _BANK.validate_python(manifest)
         vars(bank)["hash"] = stored
         return bank
 
 
+_BANK = TypeAdapter(Bank)
+
+
 def _hash(manifest: dict[str, Any], arrays: bytes) -> str:
-    return storage.digest(manifest, hashlib.sha256(arrays).hexdigest())
+    return digest(manifest, hashlib.sha256(arrays).hexdigest())

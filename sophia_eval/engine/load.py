@@ -1,175 +1,194 @@
-"""Loading a model and its tokenizer, and what the engine needs to know about them."""
+"""Loading a model and its tokenizer."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from datetime import date
-from functools import cached_property
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from accelerate import PartialState
-from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
-from sophia_eval.errors import SophiaError, first_line
-from sophia_eval.problems import prompt
-from sophia_eval.records import ModelId
-from sophia_eval.steps import DELIMITERS
-from sophia_eval.storage import digest
+from sophia_eval.engine.checkpoint import Checkpoint
+from sophia_eval.engine.model import Model
+from sophia_eval.engine.native.compact import compact
+from sophia_eval.engine.native.kernels import has_int8
+from sophia_eval.engine.tokenizer import Tokenizer
+from sophia_eval.errors import SophiaError, first_line, require_choice
+from sophia_eval.reasoning.thinking import Delimiters
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """How to load a model.
+
+    Args:
+        device: By default a GPU if there is one.
+        dtype: Of the arithmetic: by default bfloat16 on a GPU, and float32 on a CPU.
+        revision, parallelize, trust_remote_code: As for `lm_eval --model hf`.
+        quantize: `int8` for integer linear layers on a CPU.
+        think_start_token, think_end_token: Text or a token id, for a model whose delimiters cannot be found.
+
+    Example:
+        >>> options = LoadOptions(device="cpu", quantize="int8")
+    """
+
     device: str | None = None
     dtype: str | None = None
     revision: str | None = None
     parallelize: bool = False
     trust_remote_code: bool = False
+    quantize: str | None = None
+    think_start_token: str | int | None = None
+    think_end_token: str | int | None = None
 
+    def settled(self) -> "LoadOptions":
+        """With the device and dtype that will be used."""
+        gpu = torch.cuda.is_available() and not self.quantize
+        device = self.device or (str(PartialState().device) if gpu else "cpu")
+        # bfloat16 is the faster on a GPU that has it, and the slower on most CPUs.
+        fast = device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False)
+        settled = replace(self, device=device, dtype=self.dtype or ("bfloat16" if fast else "float32"))
+        if self.quantize is not None:
+            require_choice("quantize", self.quantize, ("int8",))
+            if not (settled.float32_on_cpu and has_int8()):
+                raise SophiaError("quantize=int8 runs on an x86 CPU, in float32: leave it out, or the device and dtype")
+        return settled
 
-def public_name(name: str) -> str:
-    """A model's name for files that get shared: a folder's path stays private."""
-    return f"local:{Path(name).resolve().name}" if Path(name).exists() else name
+    @property
+    def float32_on_cpu(self) -> bool:
+        return (self.device, self.dtype, self.parallelize) == ("cpu", "float32", False)
 
+    def thinking_as(self, stored: Delimiters | None) -> "LoadOptions":
+        """With the delimiters that were stored with a bank or with traces, unless others are given."""
+        given = self.think_start_token is not None or self.think_end_token is not None
+        return (
+            self if given or not stored else replace(self, think_start_token=stored.start, think_end_token=stored.end)
+        )
 
-def default_device() -> str:
-    return str(PartialState().device) if torch.cuda.is_available() else "cpu"
-
-
-def default_dtype(device: str) -> str:
-    """bfloat16 is the faster on a GPU that has it, and the slower on most CPUs."""
-    return "bfloat16" if device.startswith("cuda") and torch.cuda.is_bf16_supported() else "float32"
+    def for_another_model(self, revision: str | None = None) -> "LoadOptions":
+        """For an embedder or a namer. It is never quantized, so that a bank's states stay where they were fitted."""
+        return LoadOptions(self.device, self.dtype, revision, self.parallelize, self.trust_remote_code)
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise SophiaError(
             f"cannot load {name} ({first_line(error)}): check the name and the connection to the hub, or name a folder"
+        ) from error
+    except (ValueError, SafetensorError) as error:
+        raise SophiaError(
+            f"cannot load {name} ({first_line(error)}): name a whole transformers language model"
         ) from error
 
 
 def read_config(name: str, options: LoadOptions) -> Any:
-    """The text model's configuration, without loading any weights."""
+    """The model's configuration, without loading any weights."""
     with loading(name):
         config = AutoConfig.from_pretrained(
             name, revision=options.revision, trust_remote_code=options.trust_remote_code
         )
     if config.is_encoder_decoder:
         raise SophiaError(f"{name} is an encoder-decoder model ({config.model_type}): use a decoder-only one")
-    return config.get_text_config()
+    return config
 
 
-def context_length(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", None) or 2**31
+def read_generation_config(name: str, options: LoadOptions) -> Any:
+    try:
+        return GenerationConfig.from_pretrained(name, revision=options.revision)
+    except OSError:  # it is optional
+        return GenerationConfig.from_model_config(read_config(name, options))
 
 
-def load_tokenizer(name: str, options: LoadOptions) -> "Tokenizer":
+def read_fingerprint(name: str, options: LoadOptions) -> str:
+    """Without loading the model, where its checkpoint has the usual layout."""
+    config = read_config(name, options)
     with loading(name):
-        return Tokenizer(
-            AutoTokenizer.from_pretrained(name, revision=options.revision, trust_remote_code=options.trust_remote_code)
-        )
+        checkpoint = Checkpoint.find(name, revision=options.revision)
+        return checkpoint.fingerprint(config) if checkpoint else load(name, options, is_target=False).id.fingerprint
 
 
-def load(name: str, options: LoadOptions, **extra: Any) -> "Model":
-    read_config(name, options)
-    device = options.device or default_device()
+def auto_class(config: Any) -> Any:
+    """Some text models, such as Magistral, ship only together with a vision tower."""
+    only_with_vision = (
+        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return AutoModelForImageTextToText if only_with_vision else AutoModelForCausalLM
+
+
+def read_tokenizer(name: str, **hub: Any) -> Any:
+    """With mistral-common installed, transformers would pick a tokenizer that knows no chat template."""
     with loading(name):
-        network = AutoModelForCausalLM.from_pretrained(
+        return AutoTokenizer.from_pretrained(name, mistral_format=False, **hub)
+
+
+def load_tokenizer(name: str, options: LoadOptions) -> Tokenizer:
+    backend = read_tokenizer(name, revision=options.revision, trust_remote_code=options.trust_remote_code)
+    return Tokenizer(backend, None, options.think_start_token, options.think_end_token)
+
+
+def load(name: str, options: LoadOptions | None = None, is_target: bool = True, **extra: Any) -> Model:
+    """An embedder is no target, and its thinking is of no concern. `extra` goes to `from_pretrained`."""
+    options = (options or LoadOptions()).settled()
+    config, tokenizer = read_config(name, options), load_tokenizer(name, options)
+    if is_target:
+        tokenizer.checked()
+
+    def read(dtype: Any) -> Any:
+        return auto_class(config).from_pretrained(
             name,
             revision=options.revision,
             trust_remote_code=options.trust_remote_code,
-            dtype=options.dtype or default_dtype(device),
-            device_map="auto" if options.parallelize else device,
+            dtype=dtype,
+            device_map="auto" if options.parallelize else options.device,
             **extra,
         )
-    return Model(network, load_tokenizer(name, options), name, options.revision)
+
+    with loading(name):
+        checkpoint = Checkpoint.find(name, extra.get("use_safetensors"), revision=options.revision)
+        return assemble(name, options, config, tokenizer, checkpoint, read)
 
 
-@dataclass
-class Tokenizer:
-    """Text to tokens and back, keeping the thinking delimiters that plain decoding strips."""
-
-    backend: Any
-    template_args: dict[str, Any] = field(default_factory=dict)
-
-    @cached_property
-    def hidden(self) -> dict[int, str]:
-        """Special tokens, which add no text."""
-        delimiters = {*DELIMITERS, *DELIMITERS.values()}
-        added = self.backend.added_tokens_decoder.items()
-        return {index: token.content for index, token in added if token.special and token.content not in delimiters}
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        shown = [token for token in tokens if token not in self.hidden]
-        return self.backend.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-    def encode(self, text: str, special: bool = False) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=special, verbose=False)
-
-    def prompt_hash(self, dataset: str) -> str:
-        """Names a dataset's instruction inside this chat template."""
-        return digest(self.chat(prompt(dataset, "")))
-
-    def chat(self, message: str) -> list[int]:
-        """One user turn in the model's template, with thinking on. A model without a template gets the bare text."""
-        if not self.backend.chat_template:
-            return self.encode(message, special=True)
-        # Some templates print today's date, which would give other prompts and scores each day.
-        arguments = {"enable_thinking": True, "strftime_now": date(2025, 1, 1).strftime, **self.template_args}
-        turn = [{"role": "user", "content": message}]
-        return self.encode(
-            self.backend.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, **arguments)
-        )
-
-
-class Model:
-    """A decoder-only transformers model with its tokenizer."""
-
-    def __init__(self, network: Any, tokenizer: Tokenizer, name: str, revision: str | None = None) -> None:
-        self.name = name
-        self._revision = revision
-        self.tokenizer = tokenizer
-        if hasattr(network, "get_base_model"):
-            if network.active_peft_config.is_prompt_learning:
-                raise SophiaError(f"cannot steer {name} with a prompt-learning adapter: use a LoRA adapter or none")
-            network = network.get_base_model()  # the adapter's layers stay in place
-        self.network = network.eval()
-        self.config = network.config.get_text_config()
-        self.context = context_length(self.config)
-        self.decoder = network.get_decoder()
-        depth = getattr(self.config, "num_hidden_layers", None)
-        stacks = [
-            part for part in self.decoder.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == depth
-        ]
-        if network.config.is_encoder_decoder or not stacks:
-            raise SophiaError(f"cannot steer {name}: {type(network).__name__} is not one stack of decoder blocks")
-        self.blocks = stacks[0]
-
-    @property
-    def device(self) -> torch.device:
-        return self.network.device
-
-    @cached_property
-    def end_tokens(self) -> frozenset[int]:
-        configured = self.network.generation_config.eos_token_id
-        tokens = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.backend.eos_token_id]
-        return frozenset(token for token in tokens if token is not None)
-
-    @cached_property
-    def id(self) -> ModelId:
-        """Names the weights by a sample of each tensor, rounded so that the dtype they were loaded in is no matter."""
-        hashes = set()
-        for tensor in self.decoder.parameters():
-            if not tensor.is_meta:
-                sample = tensor.detach().flatten()[:: max(tensor.numel() // 61, 1)].cpu().bfloat16().float()
-                hashes.add(hashlib.sha256(torch.where(sample.abs() < 1e-3, 0, sample).numpy().tobytes()).digest())
-        fingerprint = hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:16]
-        name = public_name(self.name)
-        config = None if ":" in name else try_to_load_from_cache(name, "config.json", revision=self._revision)
-        return ModelId(name, fingerprint, Path(config).parent.name if isinstance(config, str) else None)
+def assemble(
+    name: str,
+    options: LoadOptions,
+    config: Any,
+    tokenizer: Tokenizer,
+    checkpoint: Checkpoint | None,
+    read: Callable[[Any], Any],
+    may_compact: bool = True,
+) -> Model:
+    """Name a model by its checkpoint, `read` its network in the right dtype, and on a CPU hold it in one copy."""
+    may_compact = may_compact and options.float32_on_cpu and not getattr(config, "quantization_config", None)
+    if options.quantize and not may_compact:
+        raise SophiaError("quantize=int8 takes a plain checkpoint: leave out compile, peft and delta, or quantize")
+    fingerprint = checkpoint and checkpoint.fingerprint(config)
+    narrow = checkpoint.narrow_dtype if checkpoint and may_compact else None
+    model = Model(read(narrow or options.dtype), tokenizer, name)
+    model.id = identity = model.named(fingerprint, checkpoint.revision) if checkpoint and fingerprint else model.id
+    if narrow or options.quantize:
+        try:
+            compact(model.network, options.quantize)
+            model.quantize = options.quantize
+        except (AttributeError, RuntimeError, TypeError) as error:  # it reads a layer's weight itself, as Mamba does
+            if options.quantize:
+                raise SophiaError(f"cannot quantize {name} ({first_line(error)}): leave out quantize") from error
+            logger.warning("%s is held in float32 (%s)", name, first_line(error))
+            model = Model(read(options.dtype), tokenizer, name)
+            model.id = identity
+    return model

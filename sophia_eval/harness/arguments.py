@@ -7,12 +7,12 @@ from typing import Any
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from sophia_eval.engine.sampling import Sampling
 from sophia_eval.errors import SophiaError, require_choice
-from sophia_eval.steps import DELIMITERS
+from sophia_eval.steering.arms import Sampling
 
 # HFLM hands what it does not know to `from_pretrained`. These are the ones that make sense there.
 _LOADING = ("attn_implementation", "cache_dir", "device_map", "local_files_only", "use_safetensors", "variant")
+_BUDGETS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -24,9 +24,6 @@ def check_model_arguments(given: Mapping[str, Any], ours: Iterable[str]) -> None
         require_choice("model argument", name, known)
     if given.get("mixed_precision_dtype") is not None:
         raise SophiaError("the steered decode loop does not autocast: use dtype= in place of mixed_precision_dtype=")
-    if given.get("think_end_token") not in (None, *DELIMITERS.values()):
-        known_ends = " and ".join(DELIMITERS.values())
-        raise SophiaError(f"thinking is recognised by {known_ends} alone, with no setting: leave out think_end_token")
 
 
 def parse_batch_size(batch_size: int | str | None, most: int | None = None) -> int | None:
@@ -42,8 +39,10 @@ def parse_generation(
     arguments: dict[str, Any], budget: int, defaults: Sampling
 ) -> tuple[int, tuple[str, ...], Sampling]:
     """The budget, stop strings and sampling that a request asks for. Greedy takes nothing from the model's config."""
+    # lm-eval appends --gen_kwargs to the task's own, so of several names for the budget the last is the user's.
+    overridden = [name for name in arguments if name in _BUDGETS][:-1]
     try:
-        settings = dict(normalize_gen_kwargs(arguments, budget))
+        settings = dict(normalize_gen_kwargs({k: v for k, v in arguments.items() if k not in overridden}, budget))
         budget, stop, sample = (settings.pop(name) for name in ("max_gen_toks", "until", "do_sample"))
         if settings.pop("num_beams", 1) != 1 or budget < 1:
             raise SophiaError("generation needs num_beams of 1 and a budget above 0: mend --gen_kwargs")

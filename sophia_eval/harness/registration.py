@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ def register() -> None:
     """Do by hand what the start-up hook does."""
     register_model()
     register_tasks()
+    log_steps()
 
 
 def register_model() -> None:
@@ -39,7 +41,7 @@ def register_tasks() -> None:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        from sophia_eval.storage import package_data
+        from sophia_eval.store.files import package_data
 
         paths = [include_path] if isinstance(include_path, str | Path) else list(include_path or ())
         ours = [package_data("tasks")] if include_defaults else []
@@ -48,6 +50,27 @@ def register_tasks() -> None:
 
     with_our_tasks.sophia = True  # type: ignore[attr-defined]
     TaskManager.__init__ = with_our_tasks
+
+
+def log_steps() -> None:
+    """Put each response's steps into its logged document, under `sophia`, whoever's task it is."""
+    from lm_eval import evaluator
+
+    original = evaluator.evaluate
+    if hasattr(original, "sophia"):
+        return
+
+    @functools.wraps(original)
+    def with_steps(*args: Any, **kwargs: Any) -> Any:
+        results = original(*args, **kwargs)
+        for samples in (results or {}).get("samples", {}).values():
+            for sample in samples:
+                if generation := getattr(sample["resps"][0][0], "generation", None):
+                    sample["doc"] = {**sample["doc"], "sophia": asdict(generation)}
+        return results
+
+    with_steps.sophia = True  # type: ignore[attr-defined]
+    evaluator.evaluate = with_steps
 
 
 def under_lm_eval_command() -> bool:

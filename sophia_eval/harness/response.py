@@ -1,6 +1,6 @@
 """A response that keeps its token counts and steps on its way through lm-eval's caches and between processes."""
 
-from sophia_eval.records import Generation
+from sophia_eval.reasoning.generation import Generation
 
 
 class Response(str):

@@ -11,10 +11,10 @@ from sklearn.cluster import KMeans
 from sklearn.manifold import TSNE
 from sklearn.metrics import confusion_matrix, normalized_mutual_info_score
 
-from sophia_eval.states import Array, States
+from sophia_eval.reasoning.states import Array, States
 from sophia_eval.stats import bootstrap_mean
-from sophia_eval.steps import segment
-from sophia_eval.traces import ArrayCache, TraceSet
+from sophia_eval.store.cache import ArrayCache
+from sophia_eval.store.traces import TraceSet
 
 _MAP_POINTS = 3000  # t-SNE gets a seeded sample, which bounds its time and memory
 _TYPICAL = 5
@@ -128,9 +128,7 @@ def _typical(traces: TraceSet, places: Array, distances: Array) -> list[str]:
             chosen.setdefault(number, step)
     texts = []
     for number, step in chosen.items():
-        trace = traces[number]
-        start, end = segment(trace.response, traces.origin.rules, trace.thinking)[step]
-        text = trace.response[start:end].strip()
+        text = traces.origin.steps(traces[number])[step].strip()
         texts.append(text[:_EXCERPT] + "…" * (len(text) > _EXCERPT))
     return texts
 

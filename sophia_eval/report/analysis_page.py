@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from sophia_eval import storage
 from sophia_eval.report.figures import analysis_figures, render
 from sophia_eval.report.pages import embedded, page
 from sophia_eval.report.tables import MISSING, Table
+from sophia_eval.store import files
+from sophia_eval.store.formats import ANALYSIS
 
 _MEASURES = {
     "tokens": ("Reasoning tokens", ".0f"),
@@ -23,8 +24,8 @@ def write_analysis(analysis: dict[str, Any], out: Path) -> None:
     figures = analysis_figures(analysis)
     for name, figure in figures.items():
         for kind in ("pdf", "png"):
-            storage.write_bytes(out / "figures" / f"{name}.{kind}", render(figure, kind))
-    storage.write_json(out / "analysis.json", {"format": storage.FORMAT, **analysis})
+            files.write_bytes(out / "figures" / f"{name}.{kind}", render(figure, kind))
+    files.write_json(out / "analysis.json", {"format": ANALYSIS.version, **analysis})
     html = page(
         "analysis.html",
         analysis=analysis,
@@ -33,7 +34,7 @@ def write_analysis(analysis: dict[str, Any], out: Path) -> None:
         topic=_topic(analysis["topic"]["one_state_traces"]),
         banks=[table for name, summary in analysis["banks"].items() for table in _health(name, summary)],
     )
-    storage.write_bytes(out / "index.html", html.encode(errors="replace"))
+    files.write_bytes(out / "index.html", html.encode(errors="replace"))
 
 
 def _groups(analysis: dict[str, Any]) -> Table:

@@ -9,8 +9,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from sophia_eval.records import BASELINES, CONDITIONS
 from sophia_eval.report.measures import Measure
+from sophia_eval.steering.conditions import BASELINES, CONDITIONS
 
 # Okabe and Ito's palette, which the common kinds of colour blindness keep apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#000000")

@@ -8,10 +8,10 @@ from dataclasses import asdict
 import pandas as pd
 from tabulate import tabulate
 
-from sophia_eval import storage
 from sophia_eval.report.measures import measure
 from sophia_eval.report.tables import Table, tables
-from sophia_eval.scores import Scores
+from sophia_eval.store.formats import REPORT
+from sophia_eval.store.records import Scores
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "–": "--"}
 
@@ -46,7 +46,7 @@ def _json(runs: Sequence[Scores]) -> str:
     described = [{**asdict(run.settings), **run.environment} for run in runs]
     return (
         json.dumps(
-            {"format": storage.FORMAT, "runs": described, "measures": [asdict(each) for each in measure(runs)]},
+            {"format": REPORT.version, "runs": described, "measures": [asdict(each) for each in measure(runs)]},
             indent=1,
         )
         + "\n"

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from sophia_eval import storage
 from sophia_eval.errors import SophiaError
-from sophia_eval.problems import FILE_SPLIT
-from sophia_eval.records import BASELINES
+from sophia_eval.hashing import digest
+from sophia_eval.problems.questions import FILE_SPLIT
+from sophia_eval.reasoning.thinking import STYLES
 from sophia_eval.report.figures import changes_from_greedy, render
 from sophia_eval.report.formats import FORMATS, markdown_table, markdown_text
 from sophia_eval.report.measures import Measure, measure
 from sophia_eval.report.tables import Table, show
-from sophia_eval.scores import MANIFEST, Scores
+from sophia_eval.steering.conditions import BASELINES
+from sophia_eval.store import files
+from sophia_eval.store.records import MANIFEST, Scores
 
 PAGE = "README.md"
 FIGURE = "changes.svg"
@@ -41,19 +43,19 @@ def read_entries(folder: Path) -> dict[str, Scores]:
 def write_leaderboard(folder: Path) -> int:
     """Returns the number of entries."""
     entries = read_entries(folder)
-    files = {folder / name: text.encode() for name, text in pages(entries).items()}
-    for path in files:
+    texts = {folder / name: text.encode() for name, text in pages(entries).items()}
+    for path in texts:
         if path.exists() and not path.read_bytes().startswith(_MARK.strip().encode()):
             raise SophiaError(f"{path} was not generated, and would be lost: move it away")
     figure = changes_from_greedy({name: _pooled(scores) for name, scores in entries.items()})
     figure.set_gid(figure_id(entries))
-    storage.write_files(files | {folder / FIGURE: render(figure, "svg")})
+    files.write_files(texts | {folder / FIGURE: render(figure, "svg")})
     return len(entries)
 
 
 def figure_id(entries: Mapping[str, Scores]) -> str:
     """Written into the figure, whose bytes depend on matplotlib's version, to say which records it shows."""
-    return f"records-{storage.digest({name: scores.hash for name, scores in entries.items()})}"
+    return f"records-{digest({name: scores.hash for name, scores in entries.items()})}"
 
 
 def pages(entries: Mapping[str, Scores]) -> dict[str, str]:
@@ -64,11 +66,15 @@ def pages(entries: Mapping[str, Scores]) -> dict[str, str]:
 def remake(scores: Scores) -> list[str]:
     """The arguments of the `run` that makes these scores again, all but `--out` and a bank that does not ship."""
     settings = scores.settings
+    given = None if settings.delimiters in STYLES else settings.delimiters
     prefixes = Counter(replay.state for replay in scores.replays if replay.condition == "greedy")
     options = {
         "model": settings.model.name,
         "revision": settings.model.revision,
         "dtype": settings.dtype,
+        "quantize": settings.quantize,
+        "think-start-token": given and given.start,
+        "think-end-token": given and given.end,
         "dataset": settings.dataset,
         "questions": "FILE" if any(answer.split == FILE_SPLIT for answer in scores.answers) else None,
         "recipe": settings.recipe,
@@ -110,7 +116,7 @@ def _front_page(entries: Mapping[str, Scores]) -> str:
             for condition in scores.settings.conditions
         ]
         settings = scores.settings
-        title = f"{settings.model.name}, {settings.dataset}, {settings.recipe}"
+        title = f"{settings.model_label}, {settings.dataset}, {settings.recipe}"
         note = f"Budget: {settings.max_tokens} tokens. Details: [{markdown_text(name)}]({quote(name)}/{PAGE})."
         parts.append(markdown_table(Table(title, ["Condition", *_COLUMNS], rows, note)))
     return "\n".join(parts)
@@ -119,7 +125,7 @@ def _front_page(entries: Mapping[str, Scores]) -> str:
 def _entry_page(name: str, scores: Scores) -> str:
     settings, model = scores.settings, scores.settings.model
     facts = {
-        "Model": f"{model.name}, {settings.dtype}",
+        "Model": f"{settings.model_label}, {settings.dtype}",
         "Revision": model.revision or "none",
         "Weights' fingerprint": model.fingerprint,
         "Bank's hash": settings.bank,

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from statistics import fmean
 from typing import Any
 
-from sophia_eval import storage
+from sophia_eval import stats
 from sophia_eval.errors import SophiaError
-from sophia_eval.scores import AnswerScore, ReplayScore, Scores
-from sophia_eval.stats import bootstrap_mean, wilson
+from sophia_eval.store import files
+from sophia_eval.store.records import AnswerScore, ReplayScore, Scores
 
 ANSWER_MEASURES: dict[str, Callable[[Any], float]] = {
     "acc": lambda answer: answer.correct,
@@ -21,7 +22,7 @@ REPLAY_MEASURES: dict[str, Callable[[Any], float]] = {
     "hit_rate": lambda replay: replay.hit,
     "overran": lambda replay: replay.overran,
 }
-_COUNTED = ("acc", "truncated", "hit_rate", "overran")
+_COUNTED = ("acc", "truncated", "hit_rate", "overran", "boxed")
 _CONTROLS = ("random", "negative")
 
 Sample = AnswerScore | ReplayScore
@@ -43,6 +44,7 @@ class Measure:
     high: float
     k: int | None
     n: int
+    questions: int  # how many stand behind the n samples
 
 
 def by_condition(samples: Sequence[Sample]) -> dict[str, list[Any]]:
@@ -54,43 +56,73 @@ def by_condition(samples: Sequence[Sample]) -> dict[str, list[Any]]:
 
 def identities(samples: Sequence[Sample]) -> list[tuple[str, int]]:
     return [
-        (sample.question_hash, sample.step if isinstance(sample, ReplayScore) else sample.index) for sample in samples
+        (each.question_hash, each.step) if isinstance(each, ReplayScore) else (each.split, each.index)
+        for each in samples
     ]
 
 
-def pairing(run: Scores) -> dict[str, Any]:
+def _pairing(run: Scores) -> dict[str, Any]:
     """What two runs must share for their samples to be compared one to one."""
     settings = run.settings
-    shared = {"model": settings.model.fingerprint, "dataset": settings.dataset, "prompt": settings.prompt}
+    shared = {"quantize": settings.quantize, "dataset": settings.dataset, "prompt": settings.prompt}
     return shared | {"questions": settings.questions, "budget": settings.max_tokens} if run.answers else shared
+
+
+def unpaired(one: Scores, other: Scores, also: Sequence[str] = ()) -> str:
+    """What keeps two runs from being compared sample by sample. `also` names more settings that they must share."""
+    same = one.settings.model.same(other.settings.model)
+    sides = [
+        _pairing(run)
+        | {key: getattr(run.settings, key) for key in also}
+        | {"model": same or run.settings.model.fingerprint}
+        for run in (one, other)
+    ]
+    return files.differences(*sides)
 
 
 def check_comparable(runs: Sequence[Scores]) -> None:
     """Runs of one model and dataset share a table, so they must be of the same questions, budget and prompt."""
     first: dict[tuple[str, str, bool], Scores] = {}
     for run in runs:
-        other = first.setdefault((run.settings.model.name, run.settings.dataset, bool(run.answers)), run)
-        if changed := storage.differences(pairing(other), pairing(run)):
+        other = first.setdefault((run.settings.model_label, run.settings.dataset, bool(run.answers)), run)
+        if changed := unpaired(other, run, also=["grader"] * bool(run.answers)):
             raise SophiaError(f"these runs are not paired ({changed}): report them apart, or run them alike")
+
+
+def _described(run: Scores) -> dict[str, Any]:
+    """The other settings say what the arms do, and the model has tables of its own."""
+    return asdict(run.settings) | {"model": run.settings.model_label, "arms": None}
 
 
 def labels(runs: Sequence[Scores]) -> list[str]:
     """Each run's recipe, with whatever else tells it from another of the same model, dataset and recipe."""
     found = []
     for run in runs:
-        own = asdict(run.settings)
+        own = _described(run)
         label = own["recipe"] if own["target"] is None else f"{own['recipe']} C{own['target']}"
         kind = ("model", "dataset", "recipe", "target")
-        rivals = [theirs for other in runs if all((theirs := asdict(other.settings))[key] == own[key] for key in kind)]
+        rivals = [theirs for other in runs if all((theirs := _described(other))[key] == own[key] for key in kind)]
         varied = [f"{key} {own[key]}" for key in own if any(rival[key] != own[key] for rival in rivals)]
         found.append(f"{label} ({', '.join(varied)})" if varied else label)
-    keys = [(run.settings.model.name, run.settings.dataset, label) for run, label in zip(runs, found, strict=True)]
+    keys = [(run.settings.model_label, run.settings.dataset, label) for run, label in zip(runs, found, strict=True)]
     return [f"{key[2]} #{keys[:at].count(key) + 1}" if keys.count(key) > 1 else key[2] for at, key in enumerate(keys)]
 
 
 def measure(runs: Sequence[Scores]) -> list[Measure]:
     check_comparable(runs)
     return [each for run, label in zip(runs, labels(runs), strict=True) for each in _measure(run, label)]
+
+
+def difference(
+    name: str, ours: Sequence[float], theirs: Sequence[float], questions: Sequence[str], budget: int
+) -> stats.Estimate:
+    """Of one measure, sample by sample."""
+    changes = [one - other for one, other in zip(ours, theirs, strict=True)]
+    return (
+        stats.paired(changes, questions, abs(fmean(theirs)), budget)
+        if name == "tokens"
+        else stats.paired(changes, questions)
+    )
 
 
 def _measure(run: Scores, recipe: str) -> Iterator[Measure]:
@@ -100,14 +132,28 @@ def _measure(run: Scores, recipe: str) -> Iterator[Measure]:
         state: int | None,
         samples: Sequence[Sample],
         values: list[float],
-        versus: str | None = None,
+        rival: tuple[str, list[float]] | None = None,
     ) -> Measure:
-        k = int(sum(values)) if name in _COUNTED and versus is None else None
-        estimate = (
-            bootstrap_mean(values, [each.question_hash for each in samples]) if k is None else wilson(k, len(values))
+        questions, budget = [each.question_hash for each in samples], run.settings.max_tokens
+        k = int(sum(values)) if name in _COUNTED and not rival else None
+        if rival:
+            estimate = difference(name, values, rival[1], questions, budget)
+        elif k is not None:
+            estimate = stats.share(values, questions)
+        elif name.startswith("tokens"):
+            estimate = stats.mean(values, questions, (0, budget))
+        else:
+            estimate = stats.mean(values, questions, (0, 1), unseen=(0, 1))
+        place = (
+            run.settings.model_label,
+            run.settings.dataset,
+            recipe,
+            condition,
+            name,
+            state,
+            rival[0] if rival else None,
         )
-        place = run.settings.model.name, run.settings.dataset, recipe, condition, name, state, versus
-        return Measure(*place, estimate.value, estimate.low, estimate.high, k, len(values))
+        return Measure(*place, estimate.value, estimate.low, estimate.high, k, len(values), len(set(questions)))
 
     def each(
         samples: Sequence[Sample], readers: dict[str, Callable[[Any], float]], state: int | None = None
@@ -120,18 +166,20 @@ def _measure(run: Scores, recipe: str) -> Iterator[Measure]:
                     f"{condition} and greedy cover different samples, so they cannot be paired: run them again"
                 )
             for name, read in readers.items():
-                yield one(condition, name, state, own, [float(read(sample)) for sample in own])
+                values = [float(read(sample)) for sample in own]
+                yield one(condition, name, state, own, values)
                 for rival in (rival for rival in rivals if rival in groups):
-                    changes = [
-                        float(read(ours)) - read(theirs) for ours, theirs in zip(own, groups[rival], strict=True)
-                    ]
-                    yield one(condition, name, state, own, changes, rival)
+                    yield one(
+                        condition, name, state, own, values, (rival, [float(read(each)) for each in groups[rival]])
+                    )
 
     yield from each(run.answers, ANSWER_MEASURES)
     for condition, answers in by_condition(run.answers).items():
         for name, correct in (("tokens_correct", True), ("tokens_incorrect", False)):
             if part := [answer for answer in answers if answer.correct == correct]:
                 yield one(condition, name, None, part, [answer.tokens for answer in part])
+        if ended := [answer for answer in answers if answer.boxed is not None and not answer.truncated]:
+            yield one(condition, "boxed", None, ended, [float(bool(answer.boxed)) for answer in ended])
     yield from each(run.replays, REPLAY_MEASURES)
     for state in range(run.settings.states):
         yield from each([replay for replay in run.replays if replay.state == state], REPLAY_MEASURES, state)

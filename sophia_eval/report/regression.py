@@ -1,22 +1,32 @@
 """`check`: whether a run's steering is worse than a baseline's, on the same questions and prefixes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Literal
 from xml.etree import ElementTree
 
-from sophia_eval import storage
+import numpy as np
+
 from sophia_eval.errors import SophiaError, require_choice
+from sophia_eval.reasoning.states import Array
 from sophia_eval.report.formats import markdown_table
-from sophia_eval.report.measures import ANSWER_MEASURES, REPLAY_MEASURES, Sample, by_condition, identities, pairing
+from sophia_eval.report.measures import (
+    ANSWER_MEASURES,
+    REPLAY_MEASURES,
+    Sample,
+    by_condition,
+    difference,
+    identities,
+    unpaired,
+)
 from sophia_eval.report.tables import Table
-from sophia_eval.scores import AnswerScore, Scores
-from sophia_eval.stats import Estimate, bootstrap_mean
+from sophia_eval.stats import Estimate, chance_of_loss
+from sophia_eval.store.records import AnswerScore, Scores
 
 # How much worse a mean may get. For tokens it is a share of the baseline's mean.
 TOLERANCES = {"hit_rate": 0.05, "overran": 0.05, "acc": 0.02, "tokens": 0.05, "truncated": 0.05}
 FEWEST_SAMPLES = 20
+FALSE_ALARMS = 0.05
 _HIGHER_IS_BETTER = ("hit_rate", "acc")
 _EXIT_CODES = {"regression": 1, "too few": 3, "pass": 0}  # the first that occurs decides
 
@@ -29,6 +39,8 @@ class Finding:
     run: float
     loss: Estimate  # paired; above zero is worse
     tolerance: float
+    chance: float  # of such a loss, if the run were no worse
+    level: float  # that the chance must not pass, for the check to fail
     verdict: Literal["pass", "regression", "too few"]
 
 
@@ -36,49 +48,62 @@ def compare(run: Scores, baseline: Scores, tolerances: Mapping[str, float] | Non
     for name in tolerances or ():
         require_choice("tolerance", name, TOLERANCES)
     allowed = {**TOLERANCES, **(tolerances or {})}
-    sides = [
-        pairing(each) | {key: getattr(each.settings, key) for key in ("recipe", "target", "prefixes")}
-        for each in (baseline, run)
-    ]
-    if changed := storage.differences(*sides):
+    if changed := unpaired(baseline, run, also=("recipe", "target", "prefixes")):
         raise SophiaError(f"the run and its baseline are not comparable ({changed}): run them alike")
-    return [*_compare(run.replays, baseline.replays, allowed), *_compare(run.answers, baseline.answers, allowed)]
+    if run.settings.grader != baseline.settings.grader:
+        del allowed["acc"]  # other verdicts would be no news of the steering
+    pairs = [
+        pair
+        for new, old in ((run.replays, baseline.replays), (run.answers, baseline.answers))
+        for pair in _pairs(new, old, allowed)
+    ]
+    # Each measure is tested twice, and all tests together may raise one false alarm in twenty.
+    level = FALSE_ALARMS / max(2 * len(pairs), 1)
+    return [finding for pair in pairs for finding in _judge(pair, allowed[pair.name], level, run.settings.max_tokens)]
 
 
-def _compare(new: Sequence[Sample], old: Sequence[Sample], allowed: Mapping[str, float]) -> Iterator[Finding]:
+@dataclass(frozen=True)
+class _Pair:
+    """One measure's values by sample, signed so that more is worse."""
+
+    name: str
+    questions: list[str]
+    now: Array
+    random_now: Array
+    before: Array
+    random_before: Array
+
+
+def _pairs(new: Sequence[Sample], old: Sequence[Sample], names: Collection[str]) -> Iterator[_Pair]:
     groups = [by_condition(side)[condition] for side in (new, old) for condition in ("sophia", "random")]
     if any(identities(group) != identities(groups[0]) for group in groups):
         raise SophiaError("the run and its baseline are not comparable (their samples differ): run them alike")
-    if not groups[0]:
-        return
-    questions = [sample.question_hash for sample in groups[0]]
-    enough = len(questions) >= FEWEST_SAMPLES
-    readers = ANSWER_MEASURES if isinstance(groups[0][0], AnswerScore) else REPLAY_MEASURES
-    for name in (name for name in allowed if name in readers):
-        now, random_now, before, random_before = (
-            [float(readers[name](sample)) for sample in group] for group in groups
+    readers = {} if not groups[0] else ANSWER_MEASURES if isinstance(groups[0][0], AnswerScore) else REPLAY_MEASURES
+    for name in (name for name in names if name in readers):
+        values = (_sign(name) * np.array([readers[name](sample) for sample in group], float) for group in groups)
+        yield _Pair(name, [sample.question_hash for sample in groups[0]], *values)
+
+
+def _sign(name: str) -> int:
+    return -1 if name in _HIGHER_IS_BETTER else 1
+
+
+def _judge(pair: _Pair, tolerance: float, level: float, budget: int) -> Iterator[Finding]:
+    def gap(worse: Array, better: Array) -> Estimate:
+        return difference(pair.name, worse.tolist(), better.tolist(), pair.questions, budget)
+
+    def finding(name: str, now: Array, before: Array, sign: int, may_fail: bool = True) -> Finding:
+        loss, chance = gap(now, before), chance_of_loss((now - before).tolist(), pair.questions)
+        verdict = _verdict(may_fail and loss.value > tolerance and chance <= level, len(now) >= FEWEST_SAMPLES)
+        return Finding(name, len(now), sign * before.mean(), sign * now.mean(), loss, tolerance, chance, level, verdict)
+
+    tolerance *= pair.before.mean() if pair.name == "tokens" else 1
+    yield finding(pair.name, pair.now, pair.before, _sign(pair.name))
+    if gap(pair.random_before, pair.before).low > 0:
+        lost = gap(pair.random_now, pair.now).low <= 0
+        yield finding(
+            f"{pair.name}: lead over random", pair.now - pair.random_now, pair.before - pair.random_before, -1, lost
         )
-        tolerance = allowed[name] * (fmean(before) if name == "tokens" else 1)
-        sign = -1 if name in _HIGHER_IS_BETTER else 1
-        loss, lead, old_lead = (
-            bootstrap_mean([sign * (a - b) for a, b in zip(worse, better, strict=True)], questions)
-            for worse, better in ((now, before), (random_now, now), (random_before, before))
-        )
-        failed = loss.value > tolerance and loss.low > 0
-        yield Finding(name, len(now), fmean(before), fmean(now), loss, tolerance, _verdict(failed, enough))
-        if old_lead.low > 0:
-            # The tolerance keeps a lead that was barely clear from failing on noise.
-            failed = lead.low <= 0 and old_lead.value - lead.value > tolerance
-            shortfall = Estimate(*(old_lead.value - each for each in (lead.value, lead.high, lead.low)))
-            yield Finding(
-                f"{name}: lead over random",
-                len(now),
-                old_lead.value,
-                lead.value,
-                shortfall,
-                tolerance,
-                _verdict(failed, enough),
-            )
 
 
 def _verdict(failed: bool, enough: bool) -> Literal["pass", "regression", "too few"]:
@@ -94,14 +119,36 @@ def outcome(findings: Sequence[Finding]) -> tuple[str, int]:
 def _row(finding: Finding) -> list[str]:
     loss = f"{finding.loss.value + 0.0:+.3f} [{finding.loss.low + 0.0:+.3f}, {finding.loss.high + 0.0:+.3f}]"
     means = [f"{value:.3f}" for value in (finding.baseline, finding.run)]
-    return [finding.name, str(finding.samples), *means, loss, f"{finding.tolerance:.3f}", finding.verdict]
+    return [
+        finding.name,
+        str(finding.samples),
+        *means,
+        loss,
+        f"{finding.tolerance:.3f}",
+        f"{finding.chance:.4f}",
+        finding.verdict,
+    ]
 
 
-_COLUMNS = ["Measure", "n", "Baseline", "Run", "Worse by", "Tolerance", "Verdict"]
+_COLUMNS = ["Measure", "n", "Baseline", "Run", "Worse by", "Tolerance", "p", "Verdict"]
 
 
 def summary(findings: Sequence[Finding]) -> str:
-    return markdown_table(Table(f"Steering check: {outcome(findings)[0]}", _COLUMNS, [_row(each) for each in findings]))
+    note = f"A loss fails when it passes its tolerance and p is at most {findings[0].level:.4f}." if findings else ""
+    names = {finding.name for finding in findings}
+    if "tokens" in names and "acc" not in names:
+        note += " Accuracy is left out, because different graders marked the two: make the baseline again."
+    rows = [_row(each) for each in findings]
+    return markdown_table(Table(f"Steering check: {outcome(findings)[0]}", _COLUMNS, rows, note))
+
+
+def junit_error(message: str) -> bytes:
+    """For a check that could not be made."""
+    suite = ElementTree.Element("testsuite", tests="1", failures="0", errors="1", name="sophia-eval check")
+    ElementTree.SubElement(
+        ElementTree.SubElement(suite, "testcase", classname="sophia", name="comparable"), "error", message=message
+    )
+    return ElementTree.tostring(suite, "utf-8", xml_declaration=True)
 
 
 def junit(findings: Sequence[Finding]) -> bytes:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from sophia_eval import grading
 from sophia_eval.report.measures import Measure, labels, measure
-from sophia_eval.scores import Scores
+from sophia_eval.store.records import Scores
 
 MISSING = "–"
 
@@ -49,11 +50,11 @@ class _Lookup:
 def tables(runs: Sequence[Scores]) -> list[Table]:
     measures = measure(runs)
     made: list[Table] = []
-    for model in dict.fromkeys(run.settings.model.name for run in runs):
+    for model in dict.fromkeys(run.settings.model_label for run in runs):
         found = _Lookup(measures, model)
-        own = [(run, label) for run, label in zip(runs, labels(runs), strict=True) if run.settings.model.name == model]
+        own = [(run, label) for run, label in zip(runs, labels(runs), strict=True) if run.settings.model_label == model]
         made += [
-            _accuracy(model, found),
+            _accuracy(model, found, {run.settings.grader for run, _ in own if run.answers}),
             _tokens(model, found),
             *_hit_rates(model, found, own),
             _controls(model, found),
@@ -64,12 +65,21 @@ def tables(runs: Sequence[Scores]) -> list[Table]:
 _WHO = ["Dataset", "Recipe", "Condition"]
 
 
-def _accuracy(model: str, found: _Lookup) -> Table:
-    rows = [[*row, show(found.get(row, "acc")), show(found.get(row, "acc", "greedy"))] for row in found.rows("acc")]
+def _accuracy(model: str, found: _Lookup, graders: set[int]) -> Table:
+    rows = [
+        [*row, show(found.get(row, "acc")), show(found.get(row, "acc", "greedy")), show(found.get(row, "boxed"), False)]
+        for row in found.rows("acc")
+    ]
     note = (
-        "Brackets are 95% intervals: Wilson for a count, and a bootstrap by question for a mean or a paired difference."
+        "Brackets are 95% intervals, clustered by question. 'Boxed' is among the responses that end. "
+        f"Marked by grader {' and '.join(map(str, sorted(graders)))}"
     )
-    return Table(f"Accuracy: {model}", [*_WHO, "Accuracy %", "Minus greedy"], rows, note)
+    note += (
+        "."
+        if graders == {grading.VERSION}
+        else f"; this release has {grading.VERSION}, and `regrade` applies it to a run."
+    )
+    return Table(f"Accuracy: {model}", [*_WHO, "Accuracy %", "Minus greedy", "Boxed %"], rows, note)
 
 
 def _tokens(model: str, found: _Lookup) -> Table:
@@ -96,6 +106,7 @@ def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Scores, str]]) -> It
         own = [run for run, label in runs if label == recipe and run.replays]
         conditions = list(dict.fromkeys(replay.condition for replay in own[0].replays))
         columns, rows = ["Condition"], [[condition] for condition in conditions]
+        behind = ["Questions"]
         for run in own:
             dataset = run.settings.dataset
             states = list(range(run.settings.states)) if run.replays[0].state is not None else []
@@ -108,10 +119,12 @@ def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Scores, str]]) -> It
                         show(found.get(row, "hit_rate", state=state)) + (f", {overran.k} over" if overran else "")
                     )
                 cells.append(show(found.get(row, "hit_rate", "greedy")))
+            counted = [found.get((dataset, recipe, "greedy"), "hit_rate", state=state) for state in [*states, None]]
+            behind += [*(str(each.questions) if each else MISSING for each in counted), ""]
         goto = own[0].settings.target is not None
         goal = "in the target state" if goto else "in another state" if states else "and repeats no earlier one"
         note = f"A hit is a next step that closes {goal}. 'Over' counts overruns, which are never hits."
-        yield Table(f"{'Reach' if goto else 'Hit'} rate %: {model}, {recipe}", columns, rows, note)
+        yield Table(f"{'Reach' if goto else 'Hit'} rate %: {model}, {recipe}", columns, [*rows, behind], note)
 
 
 def _controls(model: str, found: _Lookup) -> Table:

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from itertools import pairwise, zip_longest
 from typing import Any
 
-from sophia_eval.records import Generation
+from sophia_eval.reasoning.generation import Generation
 from sophia_eval.report.figures import accuracy_against_tokens
 from sophia_eval.report.measures import labels, measure
 from sophia_eval.report.pages import embedded, page
 from sophia_eval.report.tables import tables
-from sophia_eval.runs import Answer
-from sophia_eval.scores import Scores
+from sophia_eval.store.records import Scores
+from sophia_eval.store.runs import Answer
 
 _FLAGS = ("fired", "steered", "overran", "repeat")
 
 
 def report_page(runs: Sequence[Scores]) -> str:
     views = [
-        {"name": f"{run.settings.model.name}, {run.settings.dataset}, {label}", "questions": _questions(run)}
+        {"name": f"{run.settings.model_label}, {run.settings.dataset}, {label}", "questions": _questions(run)}
         for run, label in zip(runs, labels(runs), strict=True)
         if run.texts
     ]

@@ -1,0 +1,104 @@
+"""Judging a steering strength by whole development responses, each beside greedy's answer to the same question."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import sqrt
+from typing import Any, Protocol
+
+from sophia_eval.bank.store import Fitted
+
+FEWEST_RESPONSES = 10
+_ALLOWED_SHARE = 0.025  # of responses that may collapse or turn wrong, net
+_ALLOWED_TOKENS = 1.1  # times greedy's
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one response went."""
+
+    correct: bool
+    truncated: bool
+    collapsed: bool  # a step overran
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One alpha on the development questions in which the gate fires."""
+
+    alpha: float
+    greedy: Sequence[Outcome]
+    steered: Sequence[Outcome]
+
+    @property
+    def harms(self) -> list[str]:
+        """What this alpha makes worse, by more than is allowed and by more than one standard error."""
+        pairs = list(zip(self.steered, self.greedy, strict=True))
+        allowed = _ALLOWED_SHARE * len(pairs)
+        costs = {
+            "collapse": ([new.collapsed - old.collapsed for new, old in pairs], allowed),
+            "accuracy": ([old.correct - new.correct for new, old in pairs], allowed),
+            "tokens": (
+                [new.tokens - old.tokens for new, old in pairs],
+                (_ALLOWED_TOKENS - 1) * sum(old.tokens for old in self.greedy),
+            ),
+        }
+        return [
+            name
+            for name, (changes, limit) in costs.items()
+            if sum(changes) > max(limit, sqrt(sum(change**2 for change in changes)))
+        ]
+
+    @property
+    def clean_endings(self) -> int:
+        return sum(not (each.truncated or each.collapsed) for each in self.steered)
+
+
+class Replay(Protocol):
+    """Decodes development responses again under a recipe, from where its gate first fires to their end."""
+
+    def count(self, fitted: Fitted) -> int:
+        """In how many responses the gate fires. It decodes nothing."""
+
+    def __call__(self, fitted: Fitted, alphas: Sequence[float]) -> list[Trial]: ...
+
+
+def strongest_safe(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> dict[str, Any]:
+    """Go down the ladder to the first alpha that does no harm. Gives the calibration's summary, with its `alpha`."""
+    trials: list[Trial] = []
+    for alpha in sorted(ladder, reverse=True) if replay.count(fitted) >= FEWEST_RESPONSES else ():
+        trials += replay(fitted, [alpha])
+        if not trials[-1].harms:
+            break
+    return _summary(next((trial.alpha for trial in trials if not trial.harms), None), replay.count(fitted), trials)
+
+
+def gentlest_that_ends(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> dict[str, Any]:
+    """Of the alphas that do no harm, the smallest that ends about as many responses cleanly as any."""
+    trials = replay(fitted, ladder) if replay.count(fitted) >= FEWEST_RESPONSES else []
+    safe = [trial for trial in trials if not trial.harms]
+    enough = 0.95 * max((trial.clean_endings for trial in safe), default=0)
+    chosen = min((trial.alpha for trial in safe if trial.clean_endings >= enough), default=None)
+    return _summary(chosen, replay.count(fitted), trials)
+
+
+def describe(calibration: dict[str, Any]) -> str:
+    count = calibration.get("responses")
+    if count is None:
+        return f"alpha {calibration['alpha']}, as given"
+    if calibration["alpha"] is not None:
+        return f"alpha {calibration['alpha']}, calibrated on {count} whole development responses"
+    if count < FEWEST_RESPONSES:
+        return (
+            f"no alpha, since the gate fires in {count} development responses and calibration needs {FEWEST_RESPONSES}"
+        )
+    return f"no alpha, since each one tried did harm on {count} development responses"
+
+
+def _summary(alpha: float | None, count: int, trials: Sequence[Trial]) -> dict[str, Any]:
+    def totals(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+        return {name: sum(getattr(each, name) for each in outcomes) for name in Outcome.__annotations__}
+
+    ladder = {str(trial.alpha): totals(trial.steered) | {"harms": trial.harms} for trial in trials}
+    greedy = {"greedy": totals(trials[0].greedy)} if trials else {}
+    return {"alpha": alpha, "responses": count, "ladder": greedy | ladder}

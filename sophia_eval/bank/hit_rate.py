@@ -1,0 +1,77 @@
+"""The hit rate: a bank's prefixes with their questions looked up, and whether the step after one is a hit."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from sophia_eval.bank import prefixes
+from sophia_eval.bank.recipes import BaseRecipe
+from sophia_eval.bank.store import Bank, HeldOut, Prefix
+from sophia_eval.errors import SophiaError
+from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.questions import QuestionIndex
+from sophia_eval.reasoning.generation import Generation
+from sophia_eval.store.traces import TraceSet
+
+Encode = Callable[[str], list[int]]
+
+
+class TextWithheld(SophiaError):
+    """A bank from a user's own files holds none of their text."""
+
+
+def replayable(
+    recipe: BaseRecipe,
+    most: int | None = None,
+    data_dir: str | None = None,
+    traces: str | Path | None = None,
+    encode: Encode | None = None,
+) -> list[Prefix]:
+    """At most `most` for each state. `traces` supply the text that a bank withholds, and `encode` its tokens."""
+    if most == 0:
+        return []
+    bank = recipe.bank
+
+    @cache
+    def index(split: str) -> QuestionIndex:
+        public = split in ("train", "validation", "test")
+        return QuestionIndex(find_benchmark(bank.dataset).problems(split, data_dir) if public else (), bank.key)
+
+    def question(prefix: Prefix) -> str:
+        if not (found := index(prefix.split).find(prefix.question_hash, prefix.index)):
+            raise SophiaError(
+                f"the bank's question {prefix.split}/{prefix.index} is not in this copy of {bank.dataset}: "
+                "use the data that it was built from"
+            )
+        return found.question
+
+    chosen = prefixes.choose(recipe, _with_text(bank, traces, encode), most)
+    return [prefix if prefix.question is not None else replace(prefix, question=question(prefix)) for prefix in chosen]
+
+
+def outcome(recipe: BaseRecipe, step: int, state: int | None, made: Generation) -> tuple[bool, bool] | None:
+    """Whether the replayed step is a hit, and whether it overran. None if the gate did not fire."""
+    found = made.steps[min(step, len(made.steps) - 1)]
+    overran = found.overran or made.truncated
+    return (not overran and recipe.hit(state, found), overran) if found.fired or step >= len(made.steps) else None
+
+
+def _with_text(bank: Bank, folder: str | Path | None, encode: Encode | None) -> list[HeldOut]:
+    if all(each.tokens for each in bank.held_out):
+        return list(bank.held_out)
+    if folder is None:
+        raise TextWithheld(
+            "the bank holds no text from its owner's files, so its hit rate needs the traces that it was built from: "
+            "pass traces= or --traces"
+        )
+    traces = TraceSet(folder)
+
+    def restored(each: HeldOut) -> HeldOut:
+        if each.number >= len(traces) or traces[each.number].hash != each.trace:
+            raise SophiaError(f"the bank was not built from the traces in {folder}: name those that it was")
+        trace = traces[each.number]
+        tokens = trace.tokens or (encode(trace.response) if encode else [])
+        return replace(each, tokens=tuple(tokens), question=trace.question)
+
+    return list(map(restored, bank.held_out))

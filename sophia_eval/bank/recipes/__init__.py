@@ -1,0 +1,31 @@
+"""Recipes, a file for each method, and the names that a user's own recipe needs."""
+
+import inspect
+import pkgutil
+
+from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Signal, Unsupported
+from sophia_eval.bank.recipes.finish import Finish
+from sophia_eval.bank.recipes.paper import Global, Goto, Recipe
+from sophia_eval.bank.store import Fitted, Reading
+from sophia_eval.errors import SophiaError, first_line, require_choice
+
+__all__ = ["Action", "BaseRecipe", "Fitted", "History", "Reading", "Recipe", "Signal", "Unsupported"]
+
+RECIPES: dict[str, type[BaseRecipe]] = {recipe.name: recipe for recipe in (Recipe, Global, Goto, Finish)}
+BUILT_BY_DEFAULT = (Recipe.name, Finish.name)
+
+
+def find_recipe(name: str) -> type[BaseRecipe]:
+    """A built-in recipe by name, or the user's own as `module:Class`."""
+    if ":" not in str(name):
+        require_choice("recipe", name, RECIPES)
+        return RECIPES[name]
+    try:
+        recipe = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SophiaError(f"cannot import recipe {name} ({first_line(error)}): put it on PYTHONPATH") from error
+    if not (isinstance(recipe, type) and issubclass(recipe, BaseRecipe) and hasattr(recipe, "name")):
+        raise SophiaError(f"{name} is not a recipe: subclass sophia_eval.bank.recipes.Recipe, and give it a name")
+    if inspect.isabstract(recipe):
+        raise SophiaError(f"the recipe {name} is not whole: define {' and '.join(sorted(recipe.__abstractmethods__))}")
+    return recipe

@@ -1,0 +1,93 @@
+"""A loaded model, and what the engine needs to know about it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from sophia_eval.engine.checkpoint import Checkpoint, fingerprint_as_loaded, sample_fingerprint
+from sophia_eval.engine.tokenizer import Tokenizer
+from sophia_eval.errors import SophiaError
+from sophia_eval.store.identity import ModelId, public_name
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+class Model:
+    """A decoder-only transformers model with its tokenizer. A network that the caller loaded is left as it was.
+
+    Args:
+        network: The transformers model, or a PEFT model around one.
+        tokenizer: Its tokenizer, wrapped.
+        name: A hub id or a folder, for messages and stored files.
+    """
+
+    def __init__(self, network: Any, tokenizer: Tokenizer, name: str) -> None:
+        self.name = name
+        self.tokenizer = tokenizer
+        self.quantize: str | None = None
+        if hasattr(network, "get_base_model"):
+            if network.active_peft_config.is_prompt_learning:
+                raise SophiaError(f"cannot steer {name} with a prompt-learning adapter: use a LoRA adapter or none")
+            network = network.get_base_model()  # the adapter's layers stay in place
+        self.network = network
+        self.config = network.config.get_text_config()
+        self.context = context_length(self.config)
+        self.parameters = network.num_parameters()
+        self.decoder = network.get_decoder()
+        depth = getattr(self.config, "num_hidden_layers", None)
+        stacks = [
+            part for part in self.decoder.modules() if isinstance(part, torch.nn.ModuleList) and len(part) == depth
+        ]
+        if network.config.is_encoder_decoder or not stacks:
+            raise SophiaError(f"cannot steer {name}: {type(network).__name__} is not one stack of decoder blocks")
+        self.blocks = stacks[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    @property
+    def dtype(self) -> str:
+        """Of its arithmetic, whatever the weights are held in."""
+        return str(self.network.dtype).removeprefix("torch.")
+
+    @property
+    def numerics(self) -> tuple[str, str, str | None]:
+        """All that decides its outputs, for the keys of caches."""
+        return self.id.fingerprint, self.dtype, self.quantize
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        configured = self.network.generation_config.eos_token_id
+        tokens = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.backend.eos_token_id]
+        return frozenset(token for token in tokens if token is not None)
+
+    @cached_property
+    def id(self) -> ModelId:
+        """For a network that we did not load: its checkpoint's name for it, unless it has changed since."""
+        source, revision = self.network.name_or_path, getattr(self.network.config, "_commit_hash", None)
+        with suppress(OSError, ValueError):
+            checkpoint = Checkpoint.find(source, revision=revision, local_files_only=True) if source else None
+            if checkpoint and checkpoint.holds(self.network):
+                return self.named(checkpoint.fingerprint(self.network.config), checkpoint.revision)
+        return self.named(fingerprint_as_loaded(self.network), revision)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout, for as long as we use a model that its owner may be training."""
+        training = [part for part in self.network.modules() if part.training]
+        self.network.eval()
+        try:
+            yield
+        finally:
+            for part in training:
+                part.training = True
+
+    def named(self, fingerprint: str, revision: str | None) -> ModelId:
+        name = public_name(self.name)
+        return ModelId(name, fingerprint, None if ":" in name else revision, sample_fingerprint(self.decoder))

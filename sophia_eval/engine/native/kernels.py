@@ -1,0 +1,102 @@
+"""Matrix products for a CPU. Each kernel packs its weights [output, input] once, and maps rows [token, input]."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import scipy.linalg
+import torch
+from torch import Tensor
+
+Kernel = Callable[[Tensor], Tensor]
+
+_TYPICAL_ROWS = 64
+_ROTATED_TOGETHER = 64  # input channels
+_BLOCK = 2**18  # weights converted at a time, so that the work stays in the processor's cache
+
+
+def _blocks(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.split(max(_BLOCK // weight.shape[1], 1))
+
+
+def _has_fbgemm() -> bool:
+    return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(torch.ops.quantized, "linear_prepack_fp16")
+
+
+def has_int8() -> bool:
+    return _has_fbgemm() and torch.backends.mkldnn.is_available()
+
+
+def repacked(weight: Tensor) -> Kernel:
+    """The weights in their own dtype, in the order that oneDNN reads fastest."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], "")
+
+
+def sixteen_bit(weight: Tensor) -> Kernel:
+    """Weights that stay in 16 bits, with arithmetic in float32."""
+    if not _has_fbgemm():  # as on Arm
+        blocks = _blocks(weight.clone())
+        return lambda rows: torch.cat([rows @ block.float().T for block in blocks], dim=1)
+    # FBGEMM holds float16, which has a narrower range than bfloat16. A power of two moves the weights into it exactly.
+    low, high = weight.aminmax()
+    scale = 2.0 ** (16 - math.frexp(1.001 * max(-float(low), float(high)))[1])
+    scale = min(max(scale, 1.0) if weight.dtype == torch.float16 else scale, 2.0**60)
+    packed = torch.ops.quantized.linear_prepack_fp16(weight.to(torch.float32, copy=True).mul_(scale), None)
+    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed).div_(scale)
+
+
+def int8(weight: Tensor) -> Kernel:
+    """Integer weights and inputs, with a scale for each output channel and for each token.
+
+    Both are first turned by one orthogonal matrix. That keeps their product, and spreads the few very large channels
+    that would otherwise set the scale. It needs no calibration text, and no token's result depends on another's.
+    """
+    rounded = [_round(_rotate(block.float()), 127) for block in _blocks(weight)]
+    integers = torch.cat([values.to(torch.int8) for values, _ in rounded])
+    product = _integer_product(integers, torch.cat([scales for _, scales in rounded]).flatten())
+    largest = _largest_input()
+
+    def multiply(rows: Tensor) -> Tensor:
+        values, scales = _round(_rotate(rows), largest)
+        return product(values, largest + 1).mul_(scales)
+
+    return multiply
+
+
+def _rotate(rows: Tensor) -> Tensor:
+    size = math.gcd(rows.shape[1], _ROTATED_TOGETHER)
+    return _hadamard(size)(rows.reshape(-1, size)).view(rows.shape)
+
+
+@cache
+def _hadamard(size: int) -> Kernel:
+    """Through FBGEMM, which alone adds in the same order for any number of rows."""
+    packed = torch.ops.quantized.linear_prepack_fp16(torch.tensor(scipy.linalg.hadamard(size) / size**0.5).float())
+    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed)
+
+
+def _round(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    """Whole numbers up to `largest` in place of the rows, and the scale [row, 1] that gives them back."""
+    scales = rows.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(largest)
+    return rows.div_(scales).round_(), scales
+
+
+def _integer_product(weight: Tensor, scales: Tensor) -> Callable[[Tensor, int], Tensor]:
+    packed = torch.ops.onednn.qlinear_prepack(weight, [_TYPICAL_ROWS, weight.shape[1]])
+    zeros = torch.zeros(len(weight), dtype=torch.long)
+
+    def multiply(values: Tensor, zero: int) -> Tensor:
+        unsigned = values.add_(zero).to(torch.uint8)
+        return torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, zero, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+
+    return multiply
+
+
+@cache
+def _largest_input() -> int:
+    """Without VNNI instructions, pairs of products are added in 16 bits. Inputs of 7 bits then keep the sums exact."""
+    worst = _integer_product(torch.full((64, 64), 127, dtype=torch.int8), torch.ones(64))
+    return 127 if (worst(torch.full((4, 64), 127.0), 128) == 64 * 127**2).all() else 63

@@ -1,0 +1,107 @@
+"""Reading given text through a model and pooling it piece by piece: for the embedder, and for cached traces."""
+
+import copy
+from collections.abc import Iterator
+from collections.abc import Sequence as Items
+from contextlib import contextmanager
+
+from sophia_eval.engine.backend import Advance, Document
+from sophia_eval.engine.native.pooling import SpanPooler
+from sophia_eval.engine.native.residual import Residuals
+from sophia_eval.engine.native.runner import Runner, Session
+from sophia_eval.engine.native.sequence import Sequence
+from sophia_eval.errors import SophiaError
+from sophia_eval.steering.request import Pooled
+
+_MEMORY_SHARE = 0.25
+
+
+class RunningText:
+    """A head (the question) and the pieces after it.
+
+    When the next piece would pass the window, a new window starts with the head again. Nothing is dropped.
+    """
+
+    def __init__(self, head: list[int], window: int, unit: bool) -> None:
+        if len(head) >= window:
+            raise SophiaError(f"a question of {len(head)} tokens fills the window of {window}: use a longer context")
+        self.pooler = SpanPooler(0, unit)
+        self.windows = 1
+        self.head = head
+        self.sequence = Sequence(head[:], borrowable=max(len(head) - 1, 0))
+        self.offset = -len(head)  # from a position in the sequence to one in the pieces
+        self._window = window
+        self._queued: list[list[int]] = []  # the tokens of windows not yet begun
+        self._length = 0
+        self.pieces = 0
+
+    def add(self, tokens: list[int]) -> None:
+        room = self._window - len(self.head)
+        for start in range(0, len(tokens), room):
+            part = tokens[start : start + room]
+            current = self._queued[-1] if self._queued else self.sequence.tokens
+            if len(current) + len(part) > self._window:
+                self._queued.append(self.head + part)
+                self.windows += 1
+            else:
+                current.extend(part)
+        self._length += len(tokens)
+        self.pieces += 1
+        self.pooler.cut(self._length)
+
+    def has_unread(self, session: Session) -> bool:
+        """Moves to the next window when this one is read."""
+        if not self.sequence.unread and self._queued:
+            self.offset += len(self.sequence.tokens) - len(self.head)
+            session.release(self.sequence)
+            self.sequence = Sequence(self._queued.pop(0), self.sequence.borrowable)
+        return len(self.pooler.means) < self.pieces and self.sequence.unread > 0
+
+    def fork(self, session: Session) -> "RunningText":
+        twin = copy.copy(self)
+        twin.pooler, twin.sequence = self.pooler.fork(), session.fork(self.sequence)
+        twin._queued = copy.deepcopy(self._queued)
+        return twin
+
+
+class Reader:
+    """Pools a model's final hidden states (Eq. 4), or with `layers` its residuals there, scaled to unit length."""
+
+    def __init__(self, runner: Runner, session: Session, window: int, layers: tuple[int, ...]) -> None:
+        self.session = session
+        self.tokenizer = runner.model.tokenizer
+        self._window = window
+        self._layers = layers
+
+    def begin(self, head: list[int]) -> RunningText:
+        return RunningText(head, self._window, unit=bool(self._layers))
+
+    def read(self, texts: list[RunningText], advance: Advance | None = None) -> None:
+        """Pool every piece added so far. Only tokens that are new to a text's running cache go through the model."""
+        while waiting := {each.sequence: each for each in texts if each.has_unread(self.session)}:
+            for output in self.session.step(list(waiting), logits=False):
+                text = waiting[output.sequence]
+                rows = output.values if output.residuals is None else output.residuals
+                skip = max(len(text.head) - output.start, 0)
+                if skip <= len(rows):
+                    text.pooler.feed(output.start + skip + text.offset, rows[skip:])
+                    if advance:
+                        advance(len(rows) - skip)
+
+    def pool(self, documents: Items[Document], advance: Advance) -> list[Pooled]:
+        texts = [self.begin(document.head) for document in documents]
+        for text, document in zip(texts, documents, strict=True):
+            for span in document.spans:
+                text.add(span)
+        self.read(texts, advance)
+        for text in texts:
+            self.session.release(text.sequence)
+        return [text.pooler.pooled(windows=text.windows) for text in texts]
+
+
+@contextmanager
+def open_reader(runner: Runner, rows: int, window: int | None = None, layers: tuple[int, ...] = ()) -> Iterator[Reader]:
+    """A Reader with memory for up to `rows` texts at once."""
+    window = min(window or runner.model.context, runner.model.context)
+    with runner.session(Residuals(runner.model, read=layers), [window] * rows, _MEMORY_SHARE) as session:
+        yield Reader(runner, session, window, layers)

@@ -1,0 +1,35 @@
+"""A run of tokens on its way through a model. Plain data: the cache keeps the tensors."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from sophia_eval.steering.controller import Patch
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Holds all that is needed to rebuild its cache, so that it can give its memory up and wait."""
+
+    tokens: list[int]
+    borrowable: int = 0  # leading positions whose outputs nobody reads: their cache may come from another sequence
+    patches: dict[int, Patch] = field(default_factory=dict)  # by position
+    cached: int = 0  # positions that the model has read
+    memory: Any = None  # the cache's handle on their keys and values
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.cached
+
+    def append(self, token: int, patch: Patch | None) -> None:
+        if patch:
+            self.patches[len(self.tokens)] = patch
+        self.tokens.append(token)
+
+    def twin(self) -> "Sequence":
+        """The same tokens and patches, with nothing cached."""
+        return Sequence(self.tokens[:], self.borrowable, dict(self.patches))
+
+    def common_start(self, other: "Sequence") -> int:
+        """How many leading positions of the other's cache this sequence could use."""
+        limit = min(self.borrowable, other.cached, next(iter(other.patches), other.cached))
+        return next((at for at in range(limit) if self.tokens[at] != other.tokens[at]), limit)

@@ -1,0 +1,103 @@
+"""Text to tokens and back, with the model's chat template and its thinking delimiters."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from sophia_eval.engine.template import Template, style_among
+from sophia_eval.errors import SophiaError
+from sophia_eval.hashing import digest
+from sophia_eval.problems.benchmark import Benchmark
+from sophia_eval.reasoning.thinking import Delimiters, candidates, complete
+
+_HOW = "think_start_token and think_end_token (--think-start-token and --think-end-token)"
+
+
+class Tokenizer:
+    """A transformers tokenizer, whose decoding keeps the delimiters that plain decoding strips.
+
+    `start` and `end` are the delimiters as text or token ids, for a model whose own cannot be found.
+    """
+
+    def __init__(
+        self,
+        backend: Any,
+        template_args: dict[str, Any] | None = None,
+        start: str | int | None = None,
+        end: str | int | None = None,
+    ) -> None:
+        if type(backend).__name__ == "MistralCommonBackend":
+            raise SophiaError("mistral-common's tokenizer has no chat template: load it with mistral_format=False")
+        self.backend = backend
+        has_template = backend.chat_template or "chat_template" in (template_args or {})
+        self.template = Template(backend, template_args or {}) if has_template else None
+        self._given = self._text(start), self._text(end)
+        self._spellings: dict[tuple[str, ...], tuple[int, ...]] = {}
+
+    @cached_property
+    def delimiters(self) -> Delimiters | None:
+        """As given, else as the template shows them, else as the tokens do. None if nothing shows any thinking."""
+        if all(text is not None for text in self._given):
+            return complete(*self._given)
+        found = (self.template and self.template.delimiters()) or style_among(set(self.backend.get_added_vocab()))
+        if any(self._given):
+            return complete(*self._given, found)
+        if not found and self.template and (sign := self.template.sign_of_thinking()):
+            raise SophiaError(f"the model's chat template shows thinking ({sign}), but not where it ends: pass {_HOW}")
+        return found
+
+    def checked(self) -> "Tokenizer":
+        """Refuse now, and not after the weights have loaded, a template or thinking that we cannot read."""
+        _ = self.delimiters
+        return self
+
+    @cached_property
+    def hidden(self) -> dict[int, str]:
+        """Special tokens, which add no text."""
+        shown = self.delimiters.start + self.delimiters.end if self.delimiters else ""
+        added = self.backend.added_tokens_decoder.items()
+        return {index: token.content for index, token in added if token.special and token.content not in shown}
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._spell([token for token in tokens if token not in self.hidden])
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=special, verbose=False)
+
+    def chat(self, message: str) -> list[int]:
+        """One user turn in the model's template, with thinking on. A model without a template gets the bare text."""
+        return self.encode(self.template.prompt(message)) if self.template else self.encode(message, special=True)
+
+    def prompt_hash(self, benchmark: Benchmark) -> str:
+        """Names a benchmark's instruction inside this chat template."""
+        return digest(self.chat(benchmark.prompt("")))
+
+    def opened_by(self, prompt: Sequence[int]) -> Delimiters | None:
+        """The thinking that a prompt leaves open, by its template or by a `gen_prefix`. The user's words open none."""
+        text = self._spell(prompt)
+        if self.template and self.template.turn_start:
+            start = self._spell(self.encode(self.template.turn_start))
+            text = "".join(text.rpartition(start)[1:])
+        return next((style for style in candidates(self.delimiters) if style.left_open(text)), None)
+
+    def spellings(self, words: tuple[str, ...]) -> tuple[int, ...]:
+        """Every token that spells one of the words, in any case and with any edge punctuation."""
+        if words not in self._spellings:
+            wanted = {word.lower() for word in words}
+            self._spellings[words] = tuple(token for token, text in enumerate(self._bare_tokens) if text in wanted)
+        return self._spellings[words]
+
+    @cached_property
+    def _bare_tokens(self) -> list[str]:
+        texts = self.backend.batch_decode([[token] for token in range(len(self.backend))])
+        return [text.strip(" \n\t.,!-").lower() for text in texts]
+
+    def _spell(self, tokens: Sequence[int]) -> str:
+        return self.backend.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def _text(self, delimiter: str | int | None) -> str | None:
+        if delimiter is None or not str(delimiter).isdecimal():
+            return None if delimiter is None else str(delimiter)
+        if int(delimiter) >= len(self.backend):
+            raise SophiaError(f"the model has no token {delimiter}: give {_HOW} as its text, or as a token's id")
+        return self._spell([int(delimiter)])

@@ -1,0 +1,250 @@
+"""`build`: from cached traces to a bank."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sophia_eval import grading
+from sophia_eval.bank.prefixes import read_trace
+from sophia_eval.bank.presets import choose_layers, preset
+from sophia_eval.bank.recipe_source import source_hash
+from sophia_eval.bank.recipes import BUILT_BY_DEFAULT, Signal, Unsupported, find_recipe
+from sophia_eval.bank.splits import ROLES, Observed, Splits, split_questions, with_caps
+from sophia_eval.bank.store import ARRAYS, MANIFEST, Bank, HeldOut
+from sophia_eval.engine.generator import SteeredGenerator
+from sophia_eval.engine.load import LoadOptions, load, read_config, read_fingerprint
+from sophia_eval.errors import SophiaError
+from sophia_eval.pipeline import activations
+from sophia_eval.pipeline.replay import DevelopmentReplay
+from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.identity import loose_key
+from sophia_eval.problems.questions import FILE_SPLIT
+from sophia_eval.reasoning.states import Array
+from sophia_eval.store import files
+from sophia_eval.store.cache import ArrayCache
+from sophia_eval.store.identity import public_name
+from sophia_eval.store.traces import Origin, TraceSet
+
+_FEWEST_QUESTIONS = 10
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    """The flags of `build`. Recipes get them all, as `Splits.options`."""
+
+    model: str | None = None  # None: the one that made the traces
+    embedder: str | None = None  # None: the preset's
+    recipes: tuple[str, ...] = BUILT_BY_DEFAULT
+    layers: str | None = None
+    states: int = 5
+    seed: int = 42
+    prefixes: int = 30  # a state
+    alpha: float | None = None  # None: the preset's, or else calibrated
+    finish_alpha: float | None = None
+    threshold: float | None = None
+    include_text: bool = False
+
+
+def build(
+    folder: Path,
+    out: Path,
+    settings: BuildSettings,
+    options: LoadOptions,
+    batch_size: int | None = None,
+    overwrite: bool = False,
+) -> Bank:
+    traces = TraceSet(folder)
+    origin = traces.origin
+    name = settings.model or (origin.model.name if origin.model else "")
+    if not name or name.startswith("local:"):
+        raise SophiaError(f"the traces in {folder} name no hub model: say which one to steer, with --model")
+    options = _as_collected(options, origin, own_model=not settings.model)
+    recipes = {spec: find_recipe(spec) for spec in map(_fitter, settings.recipes)}
+    embeds = any(Signal.FEATURE in recipe.signals for recipe in recipes.values())
+    embedder = (settings.embedder or preset(name).embedder) if embeds else None
+    roles = split_questions((loose_key(trace.question) for trace in traces), settings.seed)
+    if (questions := sum(map(len, roles.values()))) < _FEWEST_QUESTIONS:
+        raise SophiaError(
+            f"too few traces: {questions} questions, where a bank needs {_FEWEST_QUESTIONS}: collect 250 or more"
+        )
+    depth = read_config(name, options).get_text_config().num_hidden_layers
+    layers = origin.layers if origin.layers and settings.layers is None else choose_layers(name, depth, settings.layers)
+    alpha = preset(name).alpha if settings.alpha is None else settings.alpha
+    asked = asdict(replace(settings, model=public_name(name), embedder=embedder and public_name(embedder), alpha=alpha))
+    asked |= {
+        "traces": traces.hash,
+        "recipes": {spec: source_hash(recipe) for spec, recipe in recipes.items()},
+        "weights": [
+            read_fingerprint(name, options),
+            embedder and read_fingerprint(embedder, options.for_another_model()),
+        ],
+        "precision": [options.dtype, options.quantize],
+        "thinking": [options.think_start_token, options.think_end_token],
+        "grader": grading.VERSION,
+    }
+
+    if not (out / MANIFEST).exists():
+        files.require_empty(out, but_for=ARRAYS)
+    with files.locked(out), files.locked(folder):
+        if (out / MANIFEST).exists() and not overwrite:
+            bank = Bank.load(out)
+            if changed := files.differences(bank.settings, asked):
+                raise files.occupied(out, changed)
+            return bank
+        model = load(name, options)
+        if origin.model and not origin.model.same(model.id):
+            raise SophiaError(
+                f"these traces come from {origin.model.name}, not {name}: leave out --model, or collect again"
+            )
+        reader = SteeredGenerator(load(embedder, options.for_another_model(), is_target=False)) if embedder else None
+        target = SteeredGenerator(model, reader.model if reader else None, batch_size)
+        draft = Bank(
+            target=model.id,
+            embedder=reader.model.id if reader else None,
+            dataset=origin.dataset,
+            prompt=model.tokenizer.prompt_hash(find_benchmark(origin.dataset)),
+            layers=layers,
+            recipes={},
+            max_tokens=origin.max_tokens or 0,
+            delimiters=model.tokenizer.delimiters,
+            seed=settings.seed,
+            questions=roles,
+        )
+        features = activations.features(traces, reader) if reader else None
+        bank = _fit(draft, traces, target, features, activations.residuals(traces, target, layers), asked)
+        bank.save(out)
+        return bank
+
+
+def describe(bank: Bank, recipes: tuple[str, ...]) -> str:
+    """What `build` prints. It takes the recipes that the user named, since a bank never makes us import code."""
+    parts = [f"Bank {bank.hash}: {bank.target.name} on {bank.dataset}, layers {bank.layers[0]}-{bank.layers[-1]}"]
+    for recipe in dict.fromkeys(find_recipe(spec).fitted_by() for spec in recipes):
+        why = bank.unsupported.get(recipe.name)
+        parts.append(
+            f"{recipe.name}: not fitted, because {why}." if why else recipe.describe(bank.recipes[recipe.name])
+        )
+    parts.append(
+        f"A step overruns past {bank.rules.thinking_cap} tokens of thinking, or {bank.rules.plain_cap} without."
+    )
+    if bank.windowed:
+        parts.append(f"{bank.windowed} passes over a trace outran a model's context, and were read in windows.")
+    if any(each.split == FILE_SPLIT and each.tokens for each in bank.held_out):
+        parts.append("The bank holds the text of its held-out questions and responses, as asked.")
+    elif any(not each.tokens for each in bank.held_out):
+        parts.append("The bank holds no text from your files. For its hit rate, pass --traces to `run`.")
+    return "\n\n".join(parts)
+
+
+def _fitter(spec: str) -> str:
+    """The recipe whose part of the bank this one uses."""
+    owner = find_recipe(spec).fitted_by()
+    return owner.name if owner.__module__.startswith("sophia_eval.") else f"{owner.__module__}:{owner.__qualname__}"
+
+
+def _as_collected(options: LoadOptions, origin: Origin, own_model: bool) -> LoadOptions:
+    """What is not given is as it was for the traces, whose recorded residuals then serve."""
+    if origin.model and own_model and not options.revision:
+        options = replace(options, revision=origin.model.revision)
+    if options.dtype is None and options.quantize is None and (options.device in (None, "cpu") or not origin.quantize):
+        options = replace(options, dtype=origin.dtype, quantize=origin.quantize)
+    return (options.thinking_as(origin.delimiters) if origin.model else options).settled()
+
+
+def _fit(
+    draft: Bank,
+    traces: TraceSet,
+    target: SteeredGenerator,
+    features: ArrayCache | None,
+    residuals: ArrayCache,
+    asked: dict[str, Any],
+) -> Bank:
+    # In the order of their keys, so that the same questions give the same bank from any copy of a dataset.
+    observed = sorted(
+        (_observe(traces, number, features, residuals, len(draft.layers)) for number in range(len(traces))),
+        key=lambda each: each.key,
+    )
+    fit, *unseen = (
+        [each for each in observed if each.key in keys] for keys in (set(draft.questions[role]) for role in ROLES)
+    )
+    draft = replace(draft, rules=with_caps(traces.origin.rules, fit))
+    for each in (*unseen[0], *unseen[1]):  # gates are replayed on these, so their pieces must know the caps
+        each.pieces = activations.transcript(
+            traces[each.number], traces.origin, target.model.tokenizer, draft.rules
+        ).pieces
+    splits = Splits(fit, unseen[0], unseen[1], asked)
+    wrong = [
+        (each, kept)
+        for each in splits.held_out
+        if not each.correct and (kept := _held_out(each, traces, target, draft, asked))
+    ]
+
+    recipes, unsupported = {}, {}
+    for spec in asked["recipes"]:
+        kind = find_recipe(spec)
+        try:
+            fitted = kind.fit(splits, DevelopmentReplay(spec, draft, traces, splits.development, target))
+        except Unsupported as reason:
+            unsupported[kind.name] = str(reason)
+            continue
+        recipe = kind(replace(draft, recipes={kind.name: fitted}))
+        readings = tuple(tuple(read_trace(recipe, each)[: len(kept.pieces)]) for each, kept in wrong)
+        recipes[kind.name] = replace(fitted, readings=readings)
+    if not recipes:
+        raise SophiaError("; ".join(f"{name}: {why}" for name, why in unsupported.items()))
+    return replace(
+        draft,
+        recipes=recipes,
+        unsupported=unsupported,
+        held_out=tuple(kept for _, kept in wrong),
+        settings=asked,
+        windowed=sum(
+            int(cache[each.number]["windows"][0]) > 1 for cache in (features, residuals) if cache for each in observed
+        ),
+    )
+
+
+def _observe(
+    traces: TraceSet, number: int, features: ArrayCache | None, residuals: ArrayCache, layers: int
+) -> Observed:
+    def step_features() -> Array:
+        if features is None:
+            raise SophiaError(
+                "a recipe asked for features that it did not declare: add Signal.FEATURE to its `signals`"
+            )
+        return features[number]["features"]
+
+    trace, pieces = traces[number], activations.stored_pieces(residuals[number])
+    return Observed(
+        number=number,
+        key=loose_key(trace.question),
+        correct=trace.correct,
+        truncated=trace.truncated,
+        thinking=trace.thinking,
+        tokens=len(trace.tokens) if trace.tokens else pieces[-1].known_at,
+        pieces=pieces,
+        steps=traces.origin.steps(trace),
+        features=step_features,
+        probes=lambda: residuals[number]["means"][:, 0],
+        firsts=lambda: residuals[number]["firsts"][:, -layers:],
+        means=lambda: residuals[number]["means"][:, -layers:],
+    )
+
+
+def _held_out(
+    seen: Observed, traces: TraceSet, target: SteeredGenerator, draft: Bank, asked: dict[str, Any]
+) -> HeldOut | None:
+    """As far as another step can still be decoded after it."""
+    trace, model = traces[seen.number], target.model
+    head = len(model.tokenizer.chat(find_benchmark(draft.dataset).prompt(trace.question)))
+    limit = min(seen.pieces[-1].known_at - 1, model.context - head - draft.rules.longest_step)
+    if not (pieces := tuple(piece for piece in seen.pieces if piece.known_at <= limit)):
+        return None
+    kept = HeldOut(seen.number, trace.hash, trace.split, trace.index, seen.key, pieces)
+    if trace.split == FILE_SPLIT and not asked["include_text"]:
+        return kept
+    return replace(
+        kept,
+        tokens=tuple(activations.token_ids(trace, model.tokenizer)[: pieces[-1].known_at]),
+        question=trace.question if trace.split == FILE_SPLIT else None,
+    )

@@ -1,0 +1,123 @@
+"""A benchmark as data: where its questions come from, how they are asked, and how answers are marked."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sophia_eval import grading
+from sophia_eval.errors import SophiaError, first_line, require_choice
+from sophia_eval.problems import hub, starter
+from sophia_eval.problems.gold import row_gold
+from sophia_eval.problems.questions import FILE_SPLIT, Columns, Problem, own_question, row_question
+from sophia_eval.problems.row import Row
+from sophia_eval.problems.tabular import read_rows
+from sophia_eval.reasoning.generation import Generation
+
+_INSTRUCTION = "Think step by step, and put {} in \\boxed{{}}."
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """One dataset with its prompt and grader.
+
+    Args:
+        name: The value of `--dataset`. Its task is `sophia_<name>`.
+        source: Gives the rows of a split.
+        asks_for: What the prompt tells the model to put in a box.
+        budget: Tokens that a response may take by default. The task files say the same.
+        fitting_splits: Banks are made from the first of these that a copy has.
+        paper_traces: How many traces the paper collected (its Table 6), if the paper used it.
+        built_in: The package makes its questions, so no local copy is looked for.
+
+    Example:
+        >>> find_benchmark("starter").prompt("What is 2 + 2?").splitlines()[-1]
+        'Think step by step, and put your final answer in \\\\boxed{}.'
+    """
+
+    name: str
+    source: Callable[[str], hub.Rows]
+    asks_for: str = "your final answer"
+    budget: int = 16384
+    fitting_splits: tuple[str, ...] = ("train",)
+    paper_traces: int | None = None
+    built_in: bool = False
+
+    def prompt(self, question: str) -> str:
+        """The user's turn: zero-shot, the same for every model."""
+        return f"{question}\n\n{_INSTRUCTION.format(self.asks_for)}"
+
+    def grade(self, generation: Generation, gold: str) -> bool:
+        """A response that the budget cut off, or whose thinking never ended, is wrong."""
+        return not generation.truncated and grading.grade(self.name, generation.answer or "", gold)
+
+    def may_have(self, split: str, data_dir: str | Path | None = None) -> bool:
+        """A local copy need not have every split."""
+        return (path := self._copy(split, data_dir)) is None or path.exists()
+
+    def fitting_split(self, data_dir: str | Path | None = None) -> str:
+        return next((split for split in self.fitting_splits if self.may_have(split, data_dir)), self.fitting_splits[0])
+
+    def problems(
+        self,
+        split: str,
+        data_dir: str | Path | None = None,
+        questions: str | Path | None = None,
+        columns: Columns | None = None,
+    ) -> list[Problem]:
+        """A split, or with `questions` a user's file that is asked and marked in this benchmark's way."""
+        columns = columns or Columns()
+        if questions is not None:
+            split = FILE_SPLIT
+        elif columns != Columns():
+            raise SophiaError("columns are named only for a file of your own: give it with --questions")
+        problems, read = [], row_question if questions is None else own_question
+        for index, row in enumerate(
+            self._rows(split, data_dir) if questions is None else read_rows(Path(str(questions)), columns.headers)
+        ):
+            gold = row_gold(self.name, row, columns)
+            if gold is not None:
+                problems.append(Problem(self.name, split, index, read(row, columns), gold))
+            elif questions is not None:
+                raise row.fault(
+                    "answer", "no gold answer: give every question one, or name its column with --gold-column"
+                )
+        if not problems:
+            raise SophiaError(f"{questions or f'{self.name}/{split}'} holds no questions with answers: check the file")
+        return problems
+
+    def _copy(self, split: str, data_dir: str | Path | None) -> Path | None:
+        folder = data_dir or os.environ.get("SOPHIA_DATA_DIR")
+        return Path(str(folder)) / self.name / f"{split}.jsonl" if folder and not self.built_in else None
+
+    def _rows(self, split: str, data_dir: str | Path | None) -> Iterable[Row]:
+        if path := self._copy(split, data_dir):
+            return read_rows(path)
+        try:
+            rows = self.source(split)
+        except SophiaError:
+            raise
+        except Exception as error:  # the hub client, its HTTP library and `datasets` each have their own kinds
+            raise SophiaError(
+                f"cannot load {self.name}/{split} from the hub ({first_line(error)}): check the connection, "
+                f"or set SOPHIA_DATA_DIR to a folder with {self.name}/{split}.jsonl"
+            ) from error
+        return (Row(f"{self.name}, row {number}", dict(row)) for number, row in enumerate(rows, 1))
+
+
+_LETTER = "the letter of your answer"
+BENCHMARKS = {
+    benchmark.name: benchmark
+    for benchmark in (
+        Benchmark("gsm8k", hub.gsm8k, paper_traces=500),
+        Benchmark("aqua", hub.aqua, _LETTER, fitting_splits=("train", "validation"), paper_traces=254),
+        Benchmark("logiqa", hub.logiqa, _LETTER, fitting_splits=("train", "validation"), paper_traces=500),
+        Benchmark("math", hub.math, paper_traces=500),
+        Benchmark("starter", starter.rows, budget=1024, built_in=True),
+    )
+}
+
+
+def find_benchmark(name: str) -> Benchmark:
+    require_choice("dataset", name, BENCHMARKS)
+    return BENCHMARKS[name]

@@ -1,0 +1,153 @@
+"""A question with its gold answer, and how a row of a file gives its text."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from typing import Any
+
+from sophia_eval.problems.identity import question_hash, stem_of
+from sophia_eval.problems.row import Row
+
+FILE_SPLIT = "file"  # the split of questions that come from a user's file
+LETTERS = "ABCDE"
+QUESTION_ROLES = ("question", "context", "options", "gold")  # the columns that a user can name
+
+
+def logged(*names: str) -> tuple[str, ...]:
+    """The names, and where lm-eval's sample logs have them."""
+    return (*names, *(f"doc.{name}" for name in names))
+
+
+# A later tier counts only where no earlier one is filled.
+_QUESTION = (
+    logged("question", "problem"),
+    logged("query", "instruction"),
+    logged("prompt"),
+    ("messages[?role=='user'].content", "conversations[?from=='human' || from=='user'].value"),
+    ("input[?role=='user'].content",),
+    logged("input"),
+)
+_CONTEXT = logged("context", "passage", "paragraph", "article", "story", "body")
+_OPTIONS = (*logged("options", "choices", "answer_choices"), *logged("choices.text"))
+_OPTION_COLUMNS = ("{}", "option_{}", "option{}", "choice_{}", "doc.{}")
+
+
+@dataclass(frozen=True)
+class Problem:
+    dataset: str
+    split: str
+    index: int
+    question: str  # with its options, if it has any
+    gold: str
+
+    @property
+    def hash(self) -> str:
+        return question_hash(self.question)
+
+
+class QuestionIndex:
+    """Finds a question by its key in another copy of its dataset, where its place or its options may differ."""
+
+    def __init__(self, problems: Iterable[Problem], key: Callable[[str], str]) -> None:
+        self._by_stem: dict[str, list[tuple[str, Problem]]] = defaultdict(list)
+        for problem in problems:
+            own = key(problem.question)
+            self._by_stem[stem_of(own)].append((own, problem))
+
+    def find(self, key: str, index: int | None = None) -> Problem | None:
+        alike = self._by_stem[stem_of(key)]
+        return max(alike, key=lambda each: (each[0] == key, each[1].index == index))[1] if alike else None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Names, or JMESPath expressions, that replace the usual ones."""
+
+    question: str | None = None
+    context: str | None = None
+    options: str | None = None
+    gold: str | None = None
+    response: str | None = None
+    reasoning: str | None = None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Columns":
+        """From flags or model arguments such as `question_column`."""
+        given = {role.name: arguments.get(f"{role.name}_column") for role in fields(cls)}
+        return cls(**{role: str(name) for role, name in given.items() if name is not None})
+
+    @property
+    def headers(self) -> list[str]:
+        """Those by which a table's header row is known."""
+        return [self.question] if self.question else [name for tier in _QUESTION for name in tier]
+
+
+def named(row: Row, role: str, given: str | None, *usual: tuple[str, ...]) -> str | None:
+    """The filled column for a role that a row may leave empty. One that the user named must at least exist."""
+    if given and row.value(given) is None and not row.has(given):
+        raise row.missing(role, [given])
+    return row.find(role, *([[given]] if given else usual))
+
+
+def own_question(row: Row, columns: Columns) -> str:
+    """From a user's file, in which an editor may have put no-break spaces. Benchmarks stay as they were published."""
+    return row_question(row, columns).replace("\xa0", " ")
+
+
+def row_question(row: Row, columns: Columns) -> str:
+    """The question as the model sees it: its context, its stem and its options."""
+    if not (column := row.find("question", *([[columns.question]] if columns.question else _QUESTION))):
+        raise row.missing("question", columns.headers)
+    stem = row.text(column).strip()
+    if column == "instruction" and row.filled(["input"]):
+        stem += f"\n{row.text('input').strip()}"
+    context = named(row, "context", columns.context, tuple(name for name in _CONTEXT if name != columns.question))
+    if context and (before := "\n".join(row.texts(context))).strip() not in stem:
+        stem = f"{before}\n{stem}".strip()
+    options = row_options(row, columns)
+    if re.search(r"\n\s*\(?A[).:]", stem) and all(option.strip() in stem for option in options):
+        return stem  # they are written out already
+    return "\n".join([stem, *(f"{letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))])
+
+
+def row_options(row: Row, columns: Columns) -> list[str]:
+    """Without their letters."""
+    column, options = _listed_options(row, columns.options)
+    if len(options) > len(LETTERS):
+        raise row.fault(column, f"has {len(options)} options, and answers are read up to {LETTERS[-1]}: remove the row")
+    lettered = all(re.match(rf"\(?{letter}[).:]", option) for letter, option in zip(LETTERS, options, strict=False))
+    label = r"^(?:\(?{}[).:] ?)+" if lettered else r"^(?:{}[)] ?)+"
+    return [re.sub(label.format(letter), "", option) for letter, option in zip(LETTERS, options, strict=False)]
+
+
+def _listed_options(row: Row, given: str | None) -> tuple[str, list[str]]:
+    for column in [given] if given else _OPTIONS:
+        value = row.value(column)
+        if isinstance(value, str) and value.strip():
+            with suppress(SyntaxError, ValueError, RecursionError):  # a list, as pandas writes one into a CSV file
+                value = ast.literal_eval(re.sub(r"(?<=['\"])\s+(?=['\"])", ", ", value))
+        if isinstance(value, dict) and "text" not in value:
+            value = [value[key] for key in sorted(value)]
+        if (
+            not value
+            or isinstance(value, dict)
+            or (isinstance(value, list) and isinstance(value[0], dict) and "text" not in value[0])
+        ):
+            continue  # `choices` is also where chat APIs put their responses
+        if not isinstance(value, list):
+            raise row.fault(column, "is not a list of options: make it one, or write them into the question")
+        return column, [
+            Row(row.place, {column: each["text"] if isinstance(each, dict) else each}).text(column) for each in value
+        ]
+    if given and not row.has(given):
+        raise row.missing("options", [given])
+    for pattern in () if given else _OPTION_COLUMNS:
+        for labels in ("ABCDEFGHIJ", "123456789") if "_" in pattern or "option" in pattern else ("ABCDEFGHIJ",):
+            names = [pattern.format(label) for label in labels]
+            if len(filled := row.filled(names[:2])) == 2:
+                filled = row.filled(names)
+                return names[0], [row.text(name) for name in names[: names.index(filled[-1]) + 1]]
+    return "", []

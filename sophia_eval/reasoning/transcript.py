@@ -1,0 +1,134 @@
+"""A response as it grows token by token: its text, its steps, and the pieces that a gate reads."""
+
+import copy
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sophia_eval.reasoning.steps import Segmenter, StepRules
+from sophia_eval.reasoning.thinking import Delimiters
+
+Decode = Callable[[Sequence[int]], str]
+_PATIENCE = 64  # tokens to wait for one that ends on a whole character
+_LOOK_BACK = 4  # pieces of one step in which a longer loop is looked for
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Tokens [start, end) of one step: all of it, or a part of a long one."""
+
+    step: int
+    start: int
+    end: int
+    known_at: int  # how many tokens had been generated when its end was certain
+    closes: bool  # its step ends with it
+    overran: bool = False  # its text has collapsed, or its step goes on past the cap or past a collapse
+
+
+class Transcript:
+    """Serves decoding and cached traces alike, so both are cut at the same tokens."""
+
+    def __init__(self, decode: Decode, rules: StepRules, thinking: bool, delimiters: Delimiters | None = None) -> None:
+        self.tokens: list[int] = []
+        self.pieces: list[Piece] = []
+        self.step_texts: list[str] = []  # of closed steps
+        self.spans: list[tuple[int, int]] = []  # of closed steps, in characters
+        self.reasoning = True
+        self.segmenter = Segmenter(rules, thinking, delimiters)
+        self._decode = decode
+        self._chunks: list[str] = []  # the text that each token added
+        self._ends: list[int] = []
+        self._context = 0  # decoding restarts here, because a token's text depends on its neighbour
+        self._decoded = 0
+        self._step_start = 0  # the first token of the step that is open
+
+    def extend(self, tokens: Sequence[int]) -> "Transcript":
+        for token in tokens:
+            self.push(token)
+        return self
+
+    @property
+    def text(self) -> str:
+        return "".join(self._chunks)
+
+    def fork(self) -> "Transcript":
+        twin = copy.copy(self)
+        vars(twin).update({name: value[:] for name, value in vars(self).items() if isinstance(value, list)})
+        twin.segmenter = copy.copy(self.segmenter)
+        return twin
+
+    def push(self, token: int) -> str:
+        """Take the next token, and return the text that it adds."""
+        self.tokens.append(token)
+        chunk = self._new_text(wait=len(self.tokens) - self._decoded < _PATIENCE)
+        markers = self.segmenter.feed(chunk)
+        self._chunks.append(chunk)
+        self._ends.append(self.segmenter.position)
+        if not self.reasoning:
+            return chunk
+        for start, letter in markers:
+            self._close(start, bisect_right(self._ends, letter))
+        longest, end = self.segmenter.rules.piece(self.segmenter.thinking), self.segmenter.end
+        if end is not None:
+            self._close(end, bisect_right(self._ends, end))
+            self.reasoning = False
+        elif len(self.tokens) - self._piece_start() > longest and not self.segmenter.undecided:
+            self._cut(len(self.tokens) - 1, closes=False)
+        return chunk
+
+    def finish(self) -> None:
+        """End the response. Its last token is in no piece, because the model never reads it."""
+        self._chunks[-1] += self._new_text(wait=False)
+        if self.reasoning:
+            self._close(sum(map(len, self._chunks)), len(self.tokens) - 1)
+            self.reasoning = False
+
+    def cut_back(self) -> None:
+        """End the reasoning with the last piece, and drop the tokens after it."""
+        kept = self.pieces[-1].end
+        del self.tokens[kept:], self._chunks[kept:], self._ends[kept:]
+        self._context, self._decoded = max(kept - 1, 0), kept
+        if kept:  # a character may have been left unfinished
+            self._chunks[-1] += self._decode(self.tokens)[len(self.text) :]
+            self._ends[-1] = len(self.text)
+        end = len(self.text)
+        if not self.pieces[-1].closes:
+            self._end_step(end)
+        self.spans = [(start, min(stop, end)) for start, stop in self.spans if start < end]
+        self.segmenter.position = self.segmenter.end = self.segmenter.answer_start = end
+        self.reasoning = False
+
+    def _new_text(self, wait: bool) -> str:
+        before = self._decode(self.tokens[self._context : self._decoded])
+        after = self._decode(self.tokens[self._context :])
+        if wait and (after.endswith("\ufffd") or after == before):
+            return ""
+        self._context, self._decoded = self._decoded, len(self.tokens)
+        return after[len(before) :]
+
+    def _piece_start(self) -> int:
+        return self.pieces[-1].end if self.pieces else 0
+
+    def _cut(self, token: int, closes: bool) -> None:
+        start, step = self._piece_start(), len(self.spans)
+        end, rules = max(start, token), self.segmenter.rules
+        recent = max(self._step_start, end - _LOOK_BACK * rules.piece(self.segmenter.thinking))
+        overran = any(rules.collapsed(self.tokens[first:end]) for first in {start, recent})
+        if closes:
+            self._step_start = end
+        else:
+            cap = rules.cap(self.segmenter.thinking)
+            overran |= start > self._step_start and self.pieces[-1].overran
+            overran |= cap is not None and end - self._step_start >= cap
+        self.pieces.append(Piece(step, start, end, len(self.tokens), closes, overran))
+
+    def _close(self, end: int, token: int) -> None:
+        self._cut(token, closes=True)
+        self._end_step(end)
+
+    def _end_step(self, end: int) -> None:
+        start = self.spans[-1][1] if self.spans else self.segmenter.start
+        first = min(bisect_right(self._ends, start), len(self._ends) - 1)
+        offset = self._ends[first - 1] if first else 0
+        self.spans.append((start, end))
+        self.step_texts.append("".join(self._chunks[first:])[start - offset : end - offset])

@@ -1,0 +1,1 @@
+"""What to do at each token of a response. NumPy only: every engine drives this same code."""

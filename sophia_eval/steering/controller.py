@@ -1,0 +1,115 @@
+"""Deciding, piece by piece, what one arm does."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from sophia_eval.bank.recipes import Action, BaseRecipe, History, Unsupported, find_recipe
+from sophia_eval.bank.store import Bank
+from sophia_eval.errors import SophiaError
+from sophia_eval.hashing import stable_seed
+from sophia_eval.reasoning.states import Array, unit
+from sophia_eval.steering.arms import Arm
+from sophia_eval.steering.conditions import CUT, NO_WAIT, PATCHED
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """Eq. 9's alpha * v / |v|, as [layer, width]. The engine scales it by each token's own norm."""
+
+    layers: tuple[int, ...]
+    offsets: Array
+
+
+class Policy:
+    """An arm with its recipe and bank. It holds nothing of any one response."""
+
+    def __init__(self, arm: Arm, bank: Bank) -> None:
+        assert arm.recipe
+        self.condition = arm.condition
+        self.recipe: BaseRecipe = find_recipe(arm.recipe)(bank, arm.target, arm.min_dwell)
+        self.alpha = self.recipe.fitted.alpha if arm.alpha is None else arm.alpha
+        self.layers = arm.layers or bank.layers
+        self.seed = bank.seed if arm.seed is None else arm.seed
+        self._patches: dict[int | None, Patch] = {}
+        if self.alpha is None:
+            if arm.condition in PATCHED:
+                raise Unsupported(
+                    f"calibration found no safe alpha for recipe {self.recipe.name} in this bank: "
+                    "give one with alpha= or --alpha, or build it from more traces"
+                )
+        elif isinstance(self.alpha, bool) or not isinstance(self.alpha, int | float) or not math.isfinite(self.alpha):
+            raise SophiaError(f"alpha is {self.alpha!r}: give a finite number, such as 0.025")
+        if not set(self.layers) <= set(bank.layers):
+            raise SophiaError(
+                f"layers out of range: the bank has vectors for {bank.layers[0]}-{bank.layers[-1]}; "
+                "choose among those, or build it again with --layers"
+            )
+
+    def patch(self, state: int | None, sample: str, step: int) -> Patch:
+        assert self.alpha is not None
+        bank, direction = self.recipe.bank, np.asarray(self.recipe.direction(state))
+        if direction.shape[:-1] != (len(bank.layers),):
+            raise SophiaError(
+                f"recipe {self.recipe.name} gave a vector that is not [layer, width]: mend its `direction`"
+            )
+        if self.condition == "random":
+            # One direction for all layers: independent draws would partly cancel, and make a weaker control.
+            rng = np.random.default_rng(stable_seed(self.seed, state, bank.dataset, sample, step))
+            return self._scaled(np.tile(rng.standard_normal(direction.shape[1]), (len(self.layers), 1)), self.alpha)
+        if state not in self._patches:
+            direction = direction[[bank.layers.index(layer) for layer in self.layers]]
+            self._patches[state] = self._scaled(direction, -self.alpha if self.condition == "negative" else self.alpha)
+        return self._patches[state]
+
+    def _scaled(self, direction: Array, alpha: float) -> Patch:
+        if not np.isfinite(direction).all():
+            raise SophiaError(f"recipe {self.recipe.name} gave a non-finite vector: mend its `direction`")
+        return Patch(self.layers, (alpha * unit(direction)).astype(np.float32))
+
+
+class Controller:
+    """One arm's gate in one response, and its account of what the gate did."""
+
+    def __init__(self, arm: Arm, policy: Policy | None, sample: str) -> None:
+        self.arm = arm
+        self.policy = policy
+        self.open = False  # the gate fired at the last piece
+        self.patch: Patch | None = None
+        self.pending: Action | None = None  # fired, and not yet carried out
+        self.fired: set[int] = set()  # steps
+        self.steered: set[int] = set()
+        self.steered_tokens = 0
+        self._banned: tuple[str, ...] = ()
+        self._sample = sample
+
+    @property
+    def banned(self) -> tuple[str, ...]:
+        """Words that may not be written next, while the model reasons."""
+        return NO_WAIT if self.arm.condition == "nowait" else self._banned
+
+    def consult(self, history: History, step: int) -> None:
+        """A piece has ended, and what follows belongs to `step`."""
+        action = self.policy.recipe.decide(history, self.open) if self.policy else None
+        self.release()
+        if action:
+            self.fire(action, history.state, step)
+
+    def fire(self, action: Action, state: int | None, step: int) -> None:
+        assert self.policy
+        self.open = True
+        self.fired.add(step)
+        if self.arm.condition != "greedy":
+            self.pending = action = CUT if self.arm.condition == "cut" else action
+            self.patch = self.policy.patch(state, self._sample, step) if action.patch else None
+            self._banned = action.ban
+
+    def release(self) -> None:
+        self.open, self.patch, self.pending, self._banned = False, None, None, ()
+
+    def count(self, step: int) -> None:
+        """The next token is about to be chosen under the current patch."""
+        if self.patch:
+            self.steered.add(step)
+            self.steered_tokens += 1

@@ -1,0 +1,30 @@
+"""Stop strings, which fire in the answer and never in thinking."""
+
+from dataclasses import dataclass, replace
+
+from sophia_eval.reasoning.steps import Segmenter
+
+
+@dataclass(frozen=True)
+class Stops:
+    strings: tuple[str, ...]
+    thinker: bool = False  # the model is known to think, so even white space may lead to its opening delimiter
+    seen: str = ""  # the end of the text in which one may fire
+    waiting: bool = False
+    at: int | None = None  # where the text is to be cut
+
+    def after(self, chunk: str, segmenter: Segmenter, last: bool = False) -> "Stops":
+        """Take the text that the segmenter has just read. With `last`, no more will come."""
+        if not self.strings:
+            return self
+        if segmenter.thinking:
+            if segmenter.answer_start is None:
+                return replace(self, seen="")
+            chunk = chunk[max(len(chunk) - (segmenter.position - segmenter.answer_start), 0) :]
+            chunk = chunk if self.seen else chunk.lstrip()  # not on the white space that follows the thinking
+        seen = (self.seen if self.waiting else self.seen[-max(map(len, self.strings)) :]) + chunk
+        waiting = not last and (self.thinker or bool(seen.strip())) and segmenter.may_open
+        found = [] if waiting else [seen.index(stop) for stop in self.strings if stop in seen]
+        return replace(
+            self, seen=seen, waiting=waiting, at=segmenter.position - len(seen) + min(found) if found else None
+        )

@@ -1,0 +1,68 @@
+"""Work that is kept as it ends, under a key that names all that it depends on."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from pydantic import TypeAdapter
+
+from sophia_eval.hashing import digest
+from sophia_eval.reasoning.generation import Generation
+from sophia_eval.reasoning.states import Array
+from sophia_eval.store import files
+
+_GENERATION = TypeAdapter(Generation)
+
+
+class ArrayCache:
+    """Arrays for each trace of a folder."""
+
+    def __init__(self, traces: Path, kind: str, *depends_on: object) -> None:
+        self._folder = traces / "cache" / f"{kind}-{digest(*depends_on)}"
+        self._sound: set[int] = set()
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{number:06}.safetensors"
+
+    def __contains__(self, number: int) -> bool:
+        return self._path(number).exists()
+
+    def __getitem__(self, number: int) -> dict[str, Array]:
+        with files.parsing(self._path(number)):
+            arrays = safetensors.numpy.load_file(self._path(number))
+            stored = arrays.pop("hash")
+            if number not in self._sound and not np.array_equal(stored, _hash(number, arrays)):
+                raise ValueError("its contents do not match its hash")
+        self._sound.add(number)
+        return arrays
+
+    def __setitem__(self, number: int, arrays: dict[str, Array]) -> None:
+        files.write_bytes(self._path(number), safetensors.numpy.save(arrays | {"hash": _hash(number, arrays)}))
+
+
+def _hash(number: int, arrays: dict[str, Array]) -> Array:
+    content = hashlib.sha256(digest(number, {name: array.shape for name, array in arrays.items()}).encode())
+    for name in sorted(arrays):
+        content.update(arrays[name].tobytes())
+    return np.frombuffer(content.digest(), np.uint8)
+
+
+class Journal:
+    """Responses by arm and sample. `depends_on` names whatever else decides them."""
+
+    def __init__(self, folder: Path, *depends_on: object) -> None:
+        self._folder, self._scope = folder, digest(*depends_on)
+
+    def _path(self, key: tuple[object, object]) -> Path:
+        return self._folder / f"{digest(self._scope, *key)}.json"
+
+    def __contains__(self, key: tuple[object, object]) -> bool:
+        return self._path(key).exists()
+
+    def __getitem__(self, key: tuple[object, object]) -> Generation:
+        return files.read_hashed(self._path(key), _GENERATION)
+
+    def __setitem__(self, key: tuple[object, object], generation: Generation) -> None:
+        files.write_json(self._path(key), files.hashed(asdict(generation)))

@@ -1,0 +1,140 @@
+"""A run's scores without its text: all that tables and checks need, in files small and safe enough to commit."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from sophia_eval import grading
+from sophia_eval.errors import SophiaError
+from sophia_eval.hashing import digest
+from sophia_eval.store import files, runs
+from sophia_eval.store.formats import RECORD
+from sophia_eval.store.runs import Answer, ReplayedStep, Run, RunSettings
+
+MANIFEST = "record.json"
+
+
+@dataclass(frozen=True)
+class AnswerScore:
+    condition: str
+    question_hash: str
+    split: str
+    index: int
+    correct: bool
+    truncated: bool
+    tokens: int
+    steered_tokens: int
+    steps: int
+    repeats: int  # steps that repeat an earlier one
+    boxed: bool | None = None  # its answer has a box. Format 1 does not say
+
+    @staticmethod
+    def of(answer: Answer) -> "AnswerScore":
+        made = answer.generation
+        who = answer.condition, answer.question_hash, answer.split, answer.index
+        counts = made.tokens, made.steered_tokens, len(made.steps), sum(step.repeat for step in made.steps)
+        return AnswerScore(*who, answer.correct, made.truncated, *counts, grading.is_boxed(made.answer or ""))
+
+
+@dataclass(frozen=True)
+class ReplayScore:
+    condition: str
+    question_hash: str
+    step: int
+    state: int | None
+    hit: bool
+    overran: bool
+
+    @staticmethod
+    def of(replay: ReplayedStep) -> "ReplayScore":
+        return ReplayScore(*(getattr(replay, column.name) for column in fields(ReplayScore)))
+
+
+_TABLES = {"answers": AnswerScore, "replays": ReplayScore}
+
+
+@dataclass(frozen=True)
+class Scores:
+    settings: RunSettings
+    environment: dict[str, Any]
+    answers: tuple[AnswerScore, ...]
+    replays: tuple[ReplayScore, ...]
+    texts: tuple[Answer, ...] = field(default=(), compare=False)  # at hand in a run, and never in a record
+    hash: str = field(default="", compare=False)  # of a record, as it is stored
+
+    @staticmethod
+    def of(run: Run) -> "Scores":
+        answers, replays = tuple(map(AnswerScore.of, run.answers)), tuple(map(ReplayScore.of, run.replays))
+        return Scores(run.settings, run.environment, answers, replays, run.answers)
+
+    @staticmethod
+    def load(folder: Path) -> "Scores":
+        """From a run's folder, or a record's."""
+        if not (folder / MANIFEST).exists():
+            return Scores.of(Run.load(folder))
+        head, version = RECORD.read(folder / MANIFEST)
+        tables = {}
+        for name in _TABLES:
+            with files.parsing(path := folder / f"{name}.csv"), path.open(encoding="utf-8-sig", newline="") as file:
+                tables[name] = list(filter(None, csv.reader(file)))
+        with files.parsing(folder):
+            if head["hash"] != (_hash(head, tables) if version > 1 else _hash_in_format_1(head, tables)):
+                raise ValueError("its settings and rows do not match its hash")
+            rows = {
+                name: [{column: cell or None for column, cell in zip(columns, row, strict=True)} for row in table]
+                for name, (columns, *table) in tables.items()
+            }
+            return _SCORES.validate_python(RECORD.upgrade(head, version) | rows)
+
+    def save(self, folder: Path, overwrite: bool = False) -> None:
+        """Write a record."""
+        if (folder / runs.SETTINGS).exists() or (folder / runs.RESULTS).exists():
+            raise SophiaError(f"{folder} holds a run: give the record a folder of its own")
+        if not overwrite and not (folder / MANIFEST).exists():
+            files.require_empty(folder)
+        elif not overwrite and Scores.load(folder) != self:
+            raise SophiaError(f"{folder} holds another record: choose another --out, or pass --overwrite")
+        head = json.loads(json.dumps({"settings": asdict(self.settings), "environment": self.environment}))
+        tables = {name: _cells(kind, getattr(self, name)) for name, kind in _TABLES.items()}
+        manifest = files.json_bytes(RECORD.head(head | {"hash": _hash(head, tables)}), 1)
+        files.write_files(
+            {folder / f"{name}.csv": _csv(tables[name]) for name in tables} | {folder / MANIFEST: manifest}
+        )
+
+
+def _cells(kind: type, rows: Sequence[AnswerScore | ReplayScore]) -> list[list[str]]:
+    def text(cell: object) -> str:
+        return "" if cell is None else str(int(cell) if isinstance(cell, bool) else cell)
+
+    return [[column.name for column in fields(kind)], *([text(cell) for cell in astuple(row)] for row in rows)]
+
+
+def _csv(cells: list[list[str]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(cells)
+    return text.getvalue().encode()
+
+
+def _hash(head: dict[str, Any], tables: dict[str, list[list[str]]]) -> str:
+    return digest(head["settings"], head["environment"], tables)
+
+
+def _hash_in_format_1(head: dict[str, Any], tables: dict[str, list[list[str]]]) -> str:
+    """It was taken over typed values, and not over the cells."""
+
+    def value(column: str, cell: str) -> object:
+        if column in ("correct", "truncated", "hit", "overran"):
+            return bool(int(cell))
+        return cell if column in ("condition", "question_hash", "split") else int(cell) if cell else None
+
+    rows = [list(map(value, columns, row)) for columns, *table in tables.values() for row in table]
+    return digest(head["settings"], head["environment"], rows)
+
+
+_SCORES = TypeAdapter(Scores)

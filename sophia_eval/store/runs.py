@@ -1,0 +1,112 @@
+"""A stored run: its settings, and the response to each sample under each arm."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from sophia_eval import grading
+from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.reasoning.generation import Generation
+from sophia_eval.reasoning.thinking import Delimiters
+from sophia_eval.store import files
+from sophia_eval.store.formats import RUN
+from sophia_eval.store.identity import ModelId
+
+SETTINGS = "run.json"
+RESULTS = "results.json"
+JOURNAL = "journal"
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """All that decides a run's results. The batch size and the device do not."""
+
+    model: ModelId
+    dtype: str
+    dataset: str
+    questions: str  # the hash of the questions and their gold answers
+    prompt: str
+    max_tokens: int
+    bank: str
+    states: int
+    recipe: str
+    alpha: float
+    layers: tuple[int, ...]
+    seed: int
+    target: int | None
+    min_dwell: int
+    conditions: tuple[str, ...]  # the names of its arms
+    prefixes: str  # the hash of the replayed prefixes
+    quantize: str | None = None
+    grader: int = 1  # its version
+    recipe_source: str = ""  # the hash of the code of its recipes
+    checkpoint: str = ""  # the fingerprint of the weights that ran. `model` is the bank's name for them
+    delimiters: Delimiters | None = None
+    arms: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's settings, by its name
+
+    @property
+    def model_label(self) -> str:
+        return f"{self.model.name} ({self.quantize})" if self.quantize else self.model.name
+
+
+@dataclass(frozen=True)
+class Answer:
+    condition: str
+    question_hash: str
+    split: str
+    index: int
+    question: str
+    gold: str
+    correct: bool
+    generation: Generation
+
+
+@dataclass(frozen=True)
+class ReplayedStep:
+    """The step decoded after a prefix."""
+
+    condition: str
+    question_hash: str
+    step: int
+    state: int | None  # that of the prefix
+    hit: bool
+    overran: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: RunSettings
+    environment: dict[str, Any]  # versions and hardware
+    answers: tuple[Answer, ...]
+    replays: tuple[ReplayedStep, ...]
+
+    def regraded(self) -> "Run":
+        """With the verdicts of this release's grader."""
+        grade = find_benchmark(self.settings.dataset).grade
+        answers = tuple(replace(each, correct=grade(each.generation, each.gold)) for each in self.answers)
+        return replace(self, settings=replace(self.settings, grader=grading.VERSION), answers=answers)
+
+    def save(self, folder: Path) -> None:
+        started = RUN.encode({"settings": asdict(self.settings)}, indent=1)
+        files.write_files({folder / RESULTS: RUN.encode(asdict(self)), folder / SETTINGS: started})
+
+    @staticmethod
+    def load(folder: Path | str) -> "Run":
+        with files.parsing(path := Path(folder) / RESULTS):
+            return _RUN.validate_python(RUN.load(path))
+
+
+def started_with(folder: Path) -> RunSettings:
+    """The settings of a run that has not finished."""
+    with files.parsing(folder / SETTINGS):
+        return _SETTINGS.validate_python(RUN.load(folder / SETTINGS)["settings"])
+
+
+def start(folder: Path, settings: RunSettings) -> None:
+    RUN.save(folder / SETTINGS, {"settings": asdict(settings)}, indent=1)
+
+
+_RUN, _SETTINGS = TypeAdapter(Run), TypeAdapter(RunSettings)

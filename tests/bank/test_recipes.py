@@ -1,0 +1,161 @@
+"""Pools, prefixes, caps and calibration, with no model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import wordy
+
+from sophia_eval.bank import calibration, prefixes
+from sophia_eval.bank.calibration import Outcome, Trial
+from sophia_eval.bank.presets import choose_layers, preset
+from sophia_eval.bank.recipes import Reading, Recipe, finish, paper
+from sophia_eval.bank.splits import ROLES, Observed, split_questions, with_caps
+from sophia_eval.bank.store import HeldOut
+from sophia_eval.reasoning.states import States
+from sophia_eval.reasoning.steps import StepRules
+from sophia_eval.reasoning.transcript import Piece
+
+
+def pieces(count, size=10):
+    return [Piece(step, size * step, size * (step + 1), size * (step + 1) + 2, True) for step in range(count)]
+
+
+def observed(count, size=10, **changes):
+    """The residual of step i is the number i."""
+    values = np.arange(count, dtype=np.float32).reshape(-1, 1, 1)
+    steps = [f"step {'x' * step}" for step in range(count)]
+    trace = Observed(
+        0, "q", False, False, True, count * size, pieces(count, size), steps, None, None, lambda: values, lambda: values
+    )
+    return replace(trace, **changes)
+
+
+def test_pools_look_forward_and_skip_first_and_last_steps():
+    moves = paper.gather(paper.transitions(observed(7), [0, 0, 0, 0, 1, 1, 2]))
+    assert {move: pool.size for move, pool in moves.items()} == {(0, 0): 2, (0, 1): 1, (1, 1): 1, (1, 2): 1}
+    assert {name: vector.item() for name, vector in paper.directions(moves, 3).items()} == pytest.approx(
+        {"exit.0": 3 - 1.5, "exit.1": 5 - 4, "global": 4 - 7 / 3}
+    )
+
+
+def chosen(paths, kind=Recipe, count=30, **options):
+    held_out = [HeldOut(0, "", "train", 0, key, tuple(pieces(len(path))), (1,) * 999) for key, path in paths.items()]
+    readings = tuple(tuple(Reading(state) for state in path) for path in paths.values())
+    fitted = replace(wordy.bank().recipes["paper"], readings=readings)
+    bank = wordy.bank(recipes={"paper": fitted}, held_out=held_out, settings={"prefixes": count})
+    return prefixes.choose(kind(bank, **options), held_out)
+
+
+def test_prefixes_look_back_and_interleave_states():
+    found = chosen({"q": [0, 0, 1, 1, 1, 0, 2, 2]})
+    assert [prefix.state for prefix in found] == [0, 1, 1]
+    assert sorted(prefix.step for prefix in found) == [2, 4, 5]  # 2 and 5 go on to leave: they must stay in
+    assert all(len(prefix.tokens) == 10 * prefix.step + 2 for prefix in found)
+
+
+def test_prefixes_are_where_the_recipes_own_gate_fires():
+    class Changed(Recipe):
+        def fires(self, history, open):
+            return history.states[-2:] == [0, 1]
+
+    path = {"q": [0, 0, 1, 1, 1, 0, 1]}
+    assert sorted(prefix.step for prefix in chosen(path, Changed)) == [3, 7]
+    assert [prefix.step for prefix in chosen(path, min_dwell=3)] == [5]
+
+
+def test_prefixes_come_from_many_questions():
+    found = chosen({"long": [0] * 50, "b": [0] * 2, "c": [0] * 2}, count=3)
+    assert {prefix.question_hash for prefix in found} == {"long", "b", "c"}
+
+
+def test_the_finish_direction_runs_from_going_on_to_concluding():
+    concluding, going_on = finish.concluding_and_going_on([observed(3), observed(3), observed(6, truncated=True)] * 5)
+    assert (paper.contrast(concluding, going_on).item(), concluding.size, going_on.size) == (pytest.approx(0.3), 10, 50)
+
+
+def test_the_threshold_spares_nine_correct_traces_in_ten():
+    sound, touched = finish.sound_traces([*[observed(2, correct=True)] * 20, observed(2)])
+    peaks = [0.6 + number / 100 for number in range(len(sound))]
+    assert [peak >= finish.lowest_threshold(peaks, touched) for peak in peaks] == [False] * 18 + [True] * 2
+
+
+def test_the_cap_leaves_a_models_own_steps_alone_but_not_its_loops():
+    collapsed = observed(1, pieces=[Piece(0, 0, 2000, 2001, True, overran=True)])
+    traces = [*[observed(3, 100)] * 20, *[observed(2, 600)] * 10, collapsed, observed(1, 2000, truncated=True)]
+    rules = with_caps(StepRules(), traces)
+    assert (rules.thinking_cap, rules.plain_cap) == (768, 64)
+
+
+def test_the_split_is_by_question_whatever_the_order():
+    keys = [f"q{number}" for number in range(50)]
+    roles = split_questions(keys * 2, 42)
+    assert [len(roles[role]) for role in ROLES] == [30, 10, 10]
+    assert sorted(key for role in roles.values() for key in role) == sorted(keys)
+    assert roles == split_questions(reversed(keys), 42) != split_questions(keys, 1)
+
+
+def test_states_are_numbered_by_mean_step():
+    trace = np.array([[5.0, 1], [5, 1], [-3, 1], [9, 1], [9, 1]], np.float32)
+    assert States.fit([trace] * 3, 3, 42).assign(trace) == [0, 0, 1, 2, 2]
+
+
+def test_presets_carry_the_papers_settings():
+    for name, depth, first, alpha in (
+        ("Qwen/Qwen3-4B-Thinking-2507", 36, 18, 0.05),
+        ("Qwen/Qwen3-32B", 64, 18, 0.05),
+        ("google/gemma-4-E2B-it", 35, 17, 0.025),
+    ):
+        assert (choose_layers(name, depth, None), preset(name).alpha) == (tuple(range(first, first + 18)), alpha)
+    assert choose_layers("another/model", 6, None) == (3, 4, 5)
+
+
+SOUND = Outcome(correct=True, truncated=False, collapsed=False, tokens=100)
+
+
+class KnownReplay:
+    """At each alpha, the first responses change as `changes[alpha]` says."""
+
+    def __init__(self, greedy, changes):
+        self.greedy, self.changes = greedy, changes
+
+    def count(self, fitted):
+        return len(self.greedy)
+
+    def __call__(self, fitted, alphas):
+        def steered(count=0, **fields):
+            return [replace(each, **fields) if at < count else each for at, each in enumerate(self.greedy)]
+
+        return [Trial(alpha, self.greedy, steered(**self.changes.get(alpha, {}))) for alpha in alphas]
+
+
+@pytest.mark.parametrize(
+    ("responses", "changes", "alpha"),
+    [
+        (40, {}, 3),
+        (40, {3: {"count": 1, "correct": False}}, 3),
+        (40, {3: {"count": 2, "collapsed": True}}, 2),
+        (40, {3: {"count": 4, "collapsed": True}, 2: {"count": 3, "correct": False}}, 1),
+        (40, {3: {"count": 30, "tokens": 120}}, 2),
+        (40, {alpha: {"count": 9, "collapsed": True} for alpha in (1, 2, 3)}, None),
+        (4, {}, None),
+        (0, {}, None),
+    ],
+)
+def test_the_strongest_alpha_that_does_no_harm_or_none(responses, changes, alpha):
+    summary = calibration.strongest_safe(KnownReplay([SOUND] * responses, changes), None, (1, 2, 3))
+    assert summary["alpha"] == alpha
+    assert calibration.describe(summary).startswith("no alpha" if alpha is None else f"alpha {alpha}")
+
+
+@pytest.mark.parametrize(
+    ("ended", "collapses", "alpha"),
+    [((5, 19, 20), (), 2), ((5, 10, 20), (), 3), ((5, 10, 20), (3,), 2), ((5, 10, 20), (1, 2, 3), None)],
+)
+def test_the_gentlest_alpha_that_ends_as_many_as_any(ended, collapses, alpha):
+    changes = {
+        rung: {"count": count, "truncated": False, "collapsed": rung in collapses}
+        for rung, count in enumerate(ended, 1)
+    }
+    replay = KnownReplay([replace(SOUND, truncated=True)] * 20, changes)
+    assert calibration.gentlest_that_ends(replay, None, (1, 2, 3))["alpha"] == alpha

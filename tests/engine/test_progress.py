@@ -1,0 +1,13 @@
+from sophia_eval.engine.progress import Progress
+
+
+def test_the_bar_counts_tokens_and_estimates_their_total_from_what_has_ended(capsys):
+    with Progress("collect", [1000] * 10) as progress:
+        progress.advance(1200)
+        progress._bar.refresh()
+        for _ in range(4):
+            progress.end(unused=900)
+    lines = capsys.readouterr().err.split("\r")
+    assert any("1.20k of about 10.0k tokens, 0/10 responses" in line for line in lines)
+    assert "1.20k of about 3.00k tokens, 4/10 responses" in lines[-1]
+    assert "tokens/s" in lines[-1]

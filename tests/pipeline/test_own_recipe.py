@@ -1,0 +1,85 @@
+"""A whole new method from one file outside the package: the one that the manual shows."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from sophia_eval.bank.store import Bank
+from sophia_eval.harness.model import SophiaLM
+from sophia_eval.store.runs import Run
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
+[SOURCE] = [code for code in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL) if "class Late(" in code]
+
+
+@pytest.fixture
+def write_recipe(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(**modules):
+        for name, source in modules.items():
+            (tmp_path / f"{name}.py").write_text(source)
+            sys.modules.pop(name, None)
+
+    return write
+
+
+def test_it_is_fitted_calibrated_stored_and_run_with_controls_and_a_hit_rate(pipeline, cli, tmp_path, write_recipe):
+    write_recipe(late=SOURCE)
+    traces, bank = tmp_path / "traces", tmp_path / "bank"
+    assert cli(*pipeline.collect, "--limit", 70, "--max-tokens", 70, "--out", traces).code == 0
+    built = cli("build", traces, "--model", pipeline.model, "--recipe", "late:Late", "--out", bank)
+    assert "late: alpha" in built.out, built
+    assert "whole development responses" in built.out
+    stored = Bank.load(bank)
+    fitted = stored.recipes["late"]
+    assert (list(stored.recipes), stored.embedder, list(fitted.vectors), list(fitted.arrays)) == (
+        ["late"],
+        None,
+        ["late"],
+        ["late.probe"],
+    )
+    assert fitted.summary["calibration"]["ladder"][str(fitted.alpha)]["harms"] == []
+
+    arguments = ["run", "--model", pipeline.model, "--bank", bank, "--dataset", "starter", "--limit", 4]
+    assert cli(*arguments, "--recipe", "late:Late", "--out", tmp_path / "run").code == 0
+    run = Run.load(tmp_path / "run")
+    assert {each.condition for each in run.answers if each.generation.steered_tokens} == {
+        "random",
+        "negative",
+        "sophia",
+    }
+    assert len(run.replays) >= 4
+    assert "name it to `build --recipe`" in cli(*arguments, "--out", tmp_path / "paper").error
+
+
+GATE = """
+import strictness
+from sophia_eval.bank.recipes import Recipe
+
+class Mine(Recipe):
+    def fires(self, history, open):
+        return len(history.states) >= strictness.STEPS{}
+"""
+
+
+@pytest.mark.parametrize("edit", [{"mine": GATE.format(" + 1")}, {"strictness": "STEPS = 3", "mine": GATE.format("")}])
+def test_an_edited_recipe_never_gets_its_old_results(pipeline, cli, tmp_path, write_recipe, edit):
+    def run(*more):
+        result = cli(
+            *pipeline.evaluate, "--recipe", "mine:Mine", "--limit", 2, "--prefixes", 0, "--out", tmp_path / "run", *more
+        )
+        return result.error if result.code else Run.load(tmp_path / "run").answers
+
+    def cache_scope():
+        return SophiaLM(**pipeline.arguments, recipe="mine:Mine").get_model_info()["sophia"]
+
+    write_recipe(strictness="STEPS = 2", mine=GATE.format(""))
+    first, scope = run(), cache_scope()
+    write_recipe(**edit)
+    assert "recipe_source" in run()
+    assert run("--overwrite") != first
+    assert cache_scope() != scope

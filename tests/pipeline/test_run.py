@@ -1,0 +1,124 @@
+"""A run is a list of arms, and is never served for anything but what was asked."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import tiny
+
+from sophia_eval import grading
+from sophia_eval.engine.generator import SteeredGenerator, Steering
+from sophia_eval.errors import SophiaError
+from sophia_eval.pipeline.run import Plan, run
+from sophia_eval.steering.arms import Arm
+from sophia_eval.store.runs import Run
+from sophia_eval.store.traces import TraceSet
+
+
+def responses(made, name):
+    return [answer.generation for answer in made.answers if answer.condition == name]
+
+
+def test_a_sweep_is_more_arms_with_names_of_their_own(pipeline, cli, tmp_path):
+    plan = Plan(
+        pipeline.model,
+        "starter",
+        str(pipeline.bank),
+        Steering(alpha=0.9),
+        limit=6,
+        prefixes=0,
+        embedder=pipeline.embedder,
+    )
+    made = run(replace(plan, more_arms=[Arm("sophia", "paper", 0.3, label="gentle")]), tmp_path)
+    assert responses(made, "gentle") == responses(Run.load(pipeline.run), "sophia") != responses(made, "sophia")
+    assert made.settings.arms["gentle"]["alpha"] == 0.3
+    assert "| gentle" in cli("report", tmp_path).out
+    with pytest.raises(SophiaError, match="two arms have the same name"):
+        run(replace(plan, more_arms=[Arm("sophia", "paper", 0.3)]), tmp_path)
+
+
+def test_the_sampling_baseline_uses_the_seed_that_is_recorded(pipeline, cli, tmp_path):
+    def sampled(*seed):
+        out = tmp_path / f"run{seed}"
+        assert (
+            cli(*pipeline.evaluate, "--limit", 2, "--prefixes", 0, "--baselines", "sampling", *seed, "--out", out).code
+            == 0
+        )
+        return Run.load(out).settings.seed, responses(Run.load(out), "sampling")
+
+    assert sampled() == sampled("--seed", 42)
+    assert sampled()[1] != sampled("--seed", 0)[1]
+
+
+def test_other_weights_in_a_folder_of_the_same_name(pipeline, cli, tmp_path):
+    model, stored = tiny.save(tiny.model(seed=5), tmp_path / "model"), shutil.copytree(pipeline.run, tmp_path / "run")
+    assert "checkpoint: " in cli(*pipeline.evaluate, "--model", model, "--out", stored).error
+    assert "weights: " in cli("build", pipeline.traces, *pipeline.build, "--model", model, "--out", pipeline.bank).error
+
+
+@pytest.mark.parametrize("mistake", ["other weights", "a crash"])
+def test_overwrite_removes_nothing_until_its_replacement_is_whole(pipeline, cli, tmp_path, monkeypatch, mistake):
+    stored, traces = (shutil.copytree(folder, tmp_path / folder.name) for folder in (pipeline.run, pipeline.traces))
+    if mistake == "other weights":
+        assert (
+            "belongs to the model"
+            in cli(*pipeline.evaluate, "--model", pipeline.embedder, "--overwrite", "--out", stored).error
+        )
+    else:
+        stream = SteeredGenerator.stream
+
+        def crashing(self, *arguments):
+            yield next(stream(self, *arguments))
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch:
+            patch.setattr(SteeredGenerator, "stream", crashing)
+            assert cli(*pipeline.evaluate, "--max-tokens", 9, "--overwrite", "--out", stored).code == 130
+            assert cli(*pipeline.collect, "--max-tokens", 9, "--overwrite", "--out", traces).code == 130
+        assert TraceSet(traces).hash == TraceSet(pipeline.traces).hash
+        assert cli(*pipeline.collect, "--max-tokens", 9, "--overwrite", "--out", traces).code == 0
+        assert max(len(trace.tokens) for trace in TraceSet(traces)) == 9
+        assert {path.name for path in traces.iterdir()} == {path.name for path in pipeline.traces.iterdir()}
+    assert Run.load(stored) == Run.load(pipeline.run)
+
+
+def test_another_grader_marks_a_stored_run_and_traces_again_without_decoding(pipeline, cli, tmp_path, monkeypatch):
+    stored = shutil.copytree(pipeline.run, tmp_path / "run")
+    monkeypatch.setattr(SteeredGenerator, "stream", lambda *arguments: pytest.fail("it decoded"))
+    monkeypatch.setattr(grading, "VERSION", 99)
+    monkeypatch.setattr(grading, "grade", lambda *arguments: True)
+    assert "this release has 99" in cli("report", stored).out
+    assert "to 99: " in cli("regrade", stored, "--out", tmp_path / "again").out
+    assert cli(*pipeline.evaluate, "--out", stored).code == 0
+    assert Run.load(stored) == Run.load(tmp_path / "again")
+    assert any(answer.correct for answer in Run.load(stored).answers)
+    assert all(trace.correct != trace.truncated for trace in TraceSet(pipeline.traces))
+    assert "grader: " in cli("build", pipeline.traces, *pipeline.build, "--out", pipeline.bank).error
+
+
+def test_damage_that_still_parses_is_noticed(pipeline, cli, tmp_path):
+    stored, traces = (shutil.copytree(folder, tmp_path / folder.name) for folder in (pipeline.run, pipeline.traces))
+    building = ["build", traces, *pipeline.build, "--out", tmp_path / "bank"]
+    (stored / "results.json").write_text(
+        (stored / "results.json").read_text().replace('"correct": false', '"correct": true', 1)
+    )
+    assert "do not match its hash" in cli("report", stored).error
+    residuals = next(traces.glob("cache/residuals-*/000003.safetensors"))
+    data = residuals.read_bytes()
+    residuals.write_bytes(data[:-200] + bytes(100) + data[-100:])
+    assert f"{residuals} is damaged" in cli(*building).error
+    trace = traces / "traces" / "000003.json"
+    trace.write_text(json.dumps(json.loads(trace.read_text()) | {"response": "Edited."}))
+    assert "do not match their hash" in cli(*building).error
+    assert "do not match their hash" in cli(*pipeline.collect, "--out", traces).error
+
+
+def test_caches_know_the_precision(pipeline, cli, tmp_path):
+    traces = shutil.copytree(pipeline.traces, tmp_path / "traces")
+    before = {path.name for path in (traces / "cache").iterdir()}
+    assert cli("build", traces, *pipeline.build, "--dtype", "bfloat16", "--out", tmp_path / "bank").code == 0
+    assert {path.name.split("-")[0] for path in (traces / "cache").iterdir() if path.name not in before} >= {
+        "features",
+        "residuals",
+    }

@@ -1,0 +1,107 @@
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import check_power
+import made_up
+import numpy as np
+import pytest
+
+from sophia_eval.store.records import Scores
+
+
+def borrowing(run, condition, source, which=lambda answer: True):
+    """The run with some of one condition's answers replaced by another's."""
+    theirs = {answer.index: answer for answer in run.answers if answer.condition == source}
+    swapped = [
+        replace(theirs[answer.index], condition=condition)
+        if answer.condition == condition and which(answer)
+        else answer
+        for answer in run.answers
+    ]
+    return replace(run, answers=tuple(swapped))
+
+
+GOOD = replace(made_up.run(60), replays=())
+
+
+@pytest.fixture
+def check(cli, tmp_path):
+    def run(run, baseline=GOOD, *options):
+        run.save(tmp_path / "run")
+        baseline.save(tmp_path / "baseline")
+        return cli("check", tmp_path / "run", "--baseline", tmp_path / "baseline", *options)
+
+    return run
+
+
+def failures(result):
+    return {line.split("|")[1].strip() for line in result.out.splitlines() if "| regression" in line}
+
+
+def test_the_same_run_one_changed_answer_and_an_improvement_pass(check):
+    assert check(GOOD).code == 0
+    assert check(borrowing(GOOD, "sophia", "greedy", lambda answer: answer.index == 1)).code == 0
+    assert check(GOOD, borrowing(GOOD, "sophia", "greedy")).code == 0
+
+
+def test_lost_steering_fails_and_says_where(check, tmp_path):
+    result = check(borrowing(GOOD, "sophia", "greedy"), GOOD, "--junit", tmp_path / "junit.xml")
+    assert result.code == 1
+    assert failures(result) == {
+        f"{name}{kind}" for name in ("acc", "tokens", "truncated") for kind in ("", ": lead over random")
+    }
+    assert len(ElementTree.parse(tmp_path / "junit.xml").findall("testcase/failure")) == 6
+
+
+def test_it_fails_when_random_catches_up(check):
+    assert failures(check(borrowing(GOOD, "random", "sophia"))) == {
+        f"{name}: lead over random" for name in ("acc", "tokens", "truncated")
+    }
+
+
+def test_tolerances_can_be_set(check):
+    worse = borrowing(GOOD, "sophia", "greedy", lambda answer: answer.index < 20)
+    assert failures(check(worse, GOOD, "--tolerance", "tokens=0.3", "--tolerance", "acc=0.2")) == {"truncated"}
+    assert "did you mean 'tokens'" in check(worse, GOOD, "--tolerance", "token=0.3").error
+
+
+def test_hits_and_overruns_are_pooled_over_states(check):
+    replays = tuple(
+        replace(replay, question_hash=f"{copy}{replay.question_hash}")
+        for copy in "abcd"
+        for replay in made_up.run().replays
+    )
+    collapsed = tuple(
+        replace(replay, hit=False, overran=True) if replay.condition == "sophia" else replay for replay in replays
+    )
+    assert failures(check(replace(GOOD, replays=collapsed), replace(GOOD, replays=replays))) >= {"hit_rate", "overran"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"max_tokens": 7}, {"quantize": "int8"}, {"questions": "other"}, {"prefixes": "other"}, {"recipe": "finish"}],
+)
+def test_other_samples_are_not_comparable(check, change):
+    assert check(replace(GOOD, settings=replace(GOOD.settings, **change))).code == 2
+
+
+def test_a_check_that_cannot_be_made_still_writes_its_junit_file(check, tmp_path):
+    assert check(made_up.run(60, recipe="finish"), GOOD, "--junit", tmp_path / "junit.xml").code == 2
+    assert "not comparable" in ElementTree.parse(tmp_path / "junit.xml").find("testcase/error").get("message")
+
+
+def test_another_graders_verdicts_are_not_compared(check):
+    stricter = replace(GOOD, answers=tuple(replace(answer, correct=False) for answer in GOOD.answers))
+    assert check(stricter).code == 1
+    result = check(stricter, replace(GOOD, settings=replace(GOOD.settings, grader=0)))
+    assert (result.code, "Accuracy is left out" in result.out) == (0, True)
+
+
+def test_false_alarms_are_rare_even_when_every_response_changes():
+    record, rng = Scores.load(Path(__file__).parents[2] / ".ci" / "baseline"), np.random.default_rng(0)
+    assert sum(check_power.trial(record, 24, "noise", 1.0, rng)[0] for _ in range(200)) <= 10
+
+
+def test_too_little_data_is_no_pass(check):
+    assert check(made_up.run(8), made_up.run(8)).code == 3
