@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from sophia_eval.bank.store import Fitted
 
-FEWEST_RESPONSES = 10
+FEWEST_RESPONSES = 20
 _ALLOWED_SHARE = 0.025  # of responses that may collapse or turn wrong, net
 _ALLOWED_TOKENS = 1.1  # times greedy's
 
@@ -32,22 +32,18 @@ class Trial:
 
     @property
     def harms(self) -> list[str]:
-        """What this alpha makes worse, by more than is allowed and by more than one standard error."""
+        """What this alpha makes worse, by more than is allowed and by more than chance."""
         pairs = list(zip(self.steered, self.greedy, strict=True))
-        allowed = _ALLOWED_SHARE * len(pairs)
-        costs = {
-            "collapse": ([new.collapsed - old.collapsed for new, old in pairs], allowed),
-            "accuracy": ([old.correct - new.correct for new, old in pairs], allowed),
-            "tokens": (
-                [new.tokens - old.tokens for new, old in pairs],
-                (_ALLOWED_TOKENS - 1) * sum(old.tokens for old in self.greedy),
-            ),
+        collapses = [new.collapsed - old.collapsed for new, old in pairs]
+        losses = [old.correct - new.correct for new, old in pairs]
+        tokens = [new.tokens - old.tokens for new, old in pairs]
+        limits = {
+            "collapse": (sum(collapses), _ALLOWED_SHARE * len(pairs), _chance(collapses)),
+            # Any change to a response may turn it wrong, so one such is no evidence.
+            "accuracy": (sum(losses), _ALLOWED_SHARE * len(pairs), sqrt(sum(map(abs, losses)))),
+            "tokens": (sum(tokens), (_ALLOWED_TOKENS - 1) * sum(old.tokens for old in self.greedy), _chance(tokens)),
         }
-        return [
-            name
-            for name, (changes, limit) in costs.items()
-            if sum(changes) > max(limit, sqrt(sum(change**2 for change in changes)))
-        ]
+        return [name for name, (cost, *bounds) in limits.items() if cost > max(bounds)]
 
     @property
     def clean_endings(self) -> int:
@@ -93,6 +89,11 @@ def describe(calibration: dict[str, Any]) -> str:
             f"no alpha, since the gate fires in {count} development responses and calibration needs {FEWEST_RESPONSES}"
         )
     return f"no alpha, since each one tried did harm on {count} development responses"
+
+
+def _chance(changes: Sequence[int]) -> float:
+    """The standard error of their sum if steering did no harm. Only changes for the better show it."""
+    return sqrt(2 * sum(change**2 for change in changes if change < 0))
 
 
 def _summary(alpha: float | None, count: int, trials: Sequence[Trial]) -> dict[str, Any]:

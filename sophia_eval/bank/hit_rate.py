@@ -1,5 +1,6 @@
 """The hit rate: a bank's prefixes with their questions looked up, and whether the step after one is a hit."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -13,6 +14,8 @@ from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.problems.questions import QuestionIndex
 from sophia_eval.reasoning.generation import Generation
 from sophia_eval.store.traces import TraceSet
+
+logger = logging.getLogger(__name__)
 
 Encode = Callable[[str], list[int]]
 
@@ -46,6 +49,10 @@ def replayable(
             )
         return found.question
 
+    if not prefixes.fires_at_all_prefixes(recipe):
+        logger.warning(
+            "this bank has format 1: the hit rate covers only those of its prefixes at which your gate fires"
+        )
     chosen = prefixes.choose(recipe, _with_text(bank, traces, encode), most)
     return [prefix if prefix.question is not None else replace(prefix, question=question(prefix)) for prefix in chosen]
 

@@ -108,7 +108,9 @@ class Fitted:
     arrays: _Arrays = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
-    readings: tuple[tuple[Reading, ...], ...] = ()  # `build` adds these: for each held-out response, by piece
+    # `build` adds these two.
+    source: str | None = None  # the hash of the code of a user's recipe
+    readings: tuple[tuple[Reading, ...], ...] = ()  # for each held-out response, by piece
     prefixes: tuple[Prefix, ...] | None = None  # format 1 kept these, chosen by one gate, and no whole responses
 
 

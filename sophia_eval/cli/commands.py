@@ -148,13 +148,13 @@ def check(arguments: Namespace) -> int:
     from sophia_eval.report import regression
 
     try:
-        run, baseline = Scores.load(arguments.run), Scores.load(arguments.baseline)
+        run, baseline = (Scores.load(folder, regrade=True) for folder in (arguments.run, arguments.baseline))
         findings = regression.compare(run, baseline, dict(arguments.tolerance))
     except SophiaError as error:
         if arguments.junit:
             files.write_bytes(arguments.junit, regression.junit_error(str(error)))
         raise
-    print(regression.summary(findings))
+    print(regression.summary(findings, (run.settings.grader, baseline.settings.grader)))
     if arguments.junit:
         files.write_bytes(arguments.junit, regression.junit(findings))
     return regression.outcome(findings)[1]

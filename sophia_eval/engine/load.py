@@ -180,7 +180,7 @@ def assemble(
     fingerprint = checkpoint and checkpoint.fingerprint(config)
     narrow = checkpoint.narrow_dtype if checkpoint and may_compact else None
     model = Model(read(narrow or options.dtype), tokenizer, name)
-    model.id = identity = model.named(fingerprint, checkpoint.revision) if checkpoint and fingerprint else model.id
+    identity = model.named(fingerprint, checkpoint.revision) if checkpoint and fingerprint else model.id
     if narrow or options.quantize:
         try:
             compact(model.network, options.quantize)
@@ -190,5 +190,5 @@ def assemble(
                 raise SophiaError(f"cannot quantize {name} ({first_line(error)}): leave out quantize") from error
             logger.warning("%s is held in float32 (%s)", name, first_line(error))
             model = Model(read(options.dtype), tokenizer, name)
-            model.id = identity
+    model.id = identity
     return model

@@ -17,6 +17,17 @@ def context_length(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
+def end_tokens(generation_config: Any, tokenizer: Tokenizer) -> frozenset[int]:
+    configured = generation_config.eos_token_id
+    tokens = [*(configured if isinstance(configured, list) else [configured]), tokenizer.backend.eos_token_id]
+    return frozenset(token for token in tokens if token is not None)
+
+
+def stopping(context: int, tokens: frozenset[int]) -> tuple[int, ...]:
+    """What ends a response but is no part of a checkpoint's fingerprint, for the keys of caches."""
+    return context, *sorted(tokens)
+
+
 class Model:
     """A decoder-only transformers model with its tokenizer. A network that the caller loaded is left as it was.
 
@@ -30,6 +41,7 @@ class Model:
         self.name = name
         self.tokenizer = tokenizer
         self.quantize: str | None = None
+        self._id: tuple[list[tuple[int, int]], ModelId] | None = None
         if hasattr(network, "get_base_model"):
             if network.active_peft_config.is_prompt_learning:
                 raise SophiaError(f"cannot steer {name} with a prompt-learning adapter: use a LoRA adapter or none")
@@ -63,12 +75,29 @@ class Model:
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        configured = self.network.generation_config.eos_token_id
-        tokens = [*(configured if isinstance(configured, list) else [configured]), self.tokenizer.backend.eos_token_id]
-        return frozenset(token for token in tokens if token is not None)
+        return end_tokens(self.network.generation_config, self.tokenizer)
 
-    @cached_property
+    @property
+    def stopping(self) -> tuple[int, ...]:
+        return stopping(self.context, self.end_tokens)
+
+    @property
+    def version(self) -> list[tuple[int, int]]:
+        """Changes when its owner trains it or loads other weights into it."""
+        return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in self.network.parameters()]
+
+    @property
     def id(self) -> ModelId:
+        if self._id is None or self._id[0] != self.version:
+            self.id = self._identify()
+        assert self._id
+        return self._id[1]
+
+    @id.setter
+    def id(self, known: ModelId) -> None:
+        self._id = self.version, known
+
+    def _identify(self) -> ModelId:
         """For a network that we did not load: its checkpoint's name for it, unless it has changed since."""
         source, revision = self.network.name_or_path, getattr(self.network.config, "_commit_hash", None)
         with suppress(OSError, ValueError):

@@ -1,5 +1,7 @@
 """Marking a response right or wrong. Only what follows the thinking is read."""
 
+import re
+
 from sophia_eval.errors import SophiaError, require_choice
 from sophia_eval.grading.expressions import final_expression, same_expression
 from sophia_eval.grading.latex import last_box
@@ -35,7 +37,8 @@ def read_gold(dataset: str, gold: object) -> str:
     require_choice("dataset", dataset, ANSWER_KINDS)
     kind = ANSWER_KINDS[dataset]
     text = str(gold).rpartition("####")[2]
-    text = (last_box(text) or text).strip()
+    worked = kind == "expression" and (last_box(text) or re.search(r"\banswer is\b", text))
+    text = ((final_expression(text) if worked else last_box(text)) or text).strip()
     if kind == "letter":
         text = final_letter(text.upper() if len(text) < 4 else text) or ""
     if not text or (kind == "number" and only_number(text) is None):

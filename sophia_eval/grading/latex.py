@@ -8,7 +8,10 @@ _STYLE = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox|operat
 
 
 def boxes(text: str) -> list[tuple[int, int, str]]:
-    """The start, end and contents of the last few boxes. One that never closes is empty."""
+    """The start, end and contents of the last few boxes. One that never closes is empty.
+
+    One with nothing in it is passed over: models echo it from the prompt.
+    """
     found = []
     for match in list(_BOX.finditer(text))[-12:]:
         start, depth = match.end(), 0
@@ -22,7 +25,7 @@ def boxes(text: str) -> list[tuple[int, int, str]]:
                 break
         else:
             found.append((match.start(), len(text), ""))
-    return found
+    return [box for box in found if box[2] or not text[box[0] : box[1]].endswith("}")]
 
 
 def last_box(text: str) -> str | None:

@@ -1,29 +1,34 @@
 """The option that a response chooses. Each rule gives its letter, or None."""
 
 import re
+import unicodedata
 
 from sophia_eval.grading import statements
 from sophia_eval.grading.latex import last_box, unstyled
 
 # "A" and small letters are also words and variables, so they count only in brackets or where a phrase ends.
 _LETTER = (
-    r"(?:[(\[\"'“‘]([A-Ea-e])[)\]\"'”’.]|([B-E])(?![\w'’<>=+^/-])"
-    r"|([Aa-e])(?=\s*(?:$|[.,:;)\n-]))|(A)(?= (?:is|because|since|as|and|or)\b| \())"
+    r"(?:[(\[\"'“‘]+([A-Ea-e])[)\]\"'”’.]|([B-E])(?![\w'’<>=+^/-])"
+    r"|([Aa-e])(?=\s*(?:$|[.,:;)\n。-]))|(A)(?= (?:is|because|since|as|and|or)\b| [($\d]))"
 )
-_LEADING = re.compile(
-    rf"[\s:]*(?:(?i:(?:clearly|therefore|thus|likely|the) )*(?i:option|choice|letter)\s*"
-    rf"|(?:clearly|therefore|thus) )?{_LETTER}"
-)
-_HEDGE = re.compile(r"[\s)]*(?:,|/|or|and)\s*\(?[A-E]\b(?! (?:is|are|does|do)\b)")
+_FILLER = r"(?i:(?:clearly|therefore|thus|hence|most|likely|probably|the|option|choice|letter),? )*"
+_LEADING = re.compile(rf"[\s:]*{_FILLER}{_LETTER}")
+_HEDGE = re.compile(r"[\s)]*(?:,|/|or|and)\s*\(?[A-E]\b(?! [a-z]{2})|[\s)]*(?:or|and) \(?[A-E]\b")
 _LABELLED = re.compile(r"\(([A-E])\)|(?i:option|choice) \(?([A-E])\b|(?<![\w(])([A-E])\)")
+_REJECTED = re.compile(
+    r"\b(?:not|neither|incorrect|false|wrong|fails?|tempting|unclear|cannot)\b|n['’]t\b|^If\b", re.IGNORECASE
+)
+_OPTION_LINE = re.compile(r"^\(?[A-E](?:[).:]|$)", re.MULTILINE)
 _VERDICT = r"(?:correct|right|best|closest|final)"
 _CHOOSING = re.compile(
-    rf"\b{_VERDICT} (?:option|choice|one)(?: here)?\s*(?:is|:|=|(?:would|should|must) be)"
-    r"|\b(?:I|we) (?:would |will |should )?(?:choose|pick|select|go with)\b"
-    r"|\b(?:corresponds to|matches|which is) (?=option|choice)|\b(?:so|the) (?:option|choice) is",
+    rf"\b(?:{_VERDICT}|my|so the|the) (?:option|choice)(?: here)?\s*(?:is|:|=|(?:would|should|must) be)"
+    r"|\b(?:I|we)(?:'d|'ll| would| will| should)? (?:choose|pick|select|go with)\b|故选"
+    r"|\b(?:corresponds to|matches|(?:which|this) is) (?=option|choice)|\bthat (?:best|most) [\w ]{1,60}? is\b",
     re.IGNORECASE,
 )
-_ENDORSED = re.compile(rf"(?<![\w'’])([A-E])\)? (?:is|must be) (?:the |our )?(?:{_VERDICT}|answer)\b")
+_ENDORSED = re.compile(
+    rf"(?<![\w'’])([A-E])\)? (?:(?:is|must be) (?:the |our )?(?:{_VERDICT}|answer)|(?:best|most) [a-z]+s)\b"
+)
 
 
 def _leading(text: str) -> str | None:
@@ -31,10 +36,17 @@ def _leading(text: str) -> str | None:
     return None if not match or _HEDGE.match(text, match.end()) else "".join(filter(None, match.groups())).upper()
 
 
-def _named(sentence: str) -> str | None:
-    """The letter that opens the sentence, or the only one that it marks as an option."""
+def _marked(sentence: str) -> str | None:
+    """The only letter that the sentence marks as an option, unless it rejects it."""
     marked = {"".join(groups) for groups in _LABELLED.findall(sentence)}
-    return _leading(sentence) or (marked.pop() if len(marked) == 1 and not _LEADING.match(sentence) else None)
+    return marked.pop() if len(marked) == 1 and not _REJECTED.search(sentence) else None
+
+
+def _named(sentence: str) -> str | None:
+    """A bare letter that starts a clause, as in "B takes 12 days, so option D", is a name in the problem."""
+    if re.match(r"[A-E] (?:and [A-E] )?(?!is\b|because|since|as\b|or\b)[a-z]", sentence) and _marked(sentence):
+        return _marked(sentence)
+    return _leading(sentence) if _LEADING.match(sentence) else _marked(sentence) or chosen(sentence)
 
 
 def stated(text: str) -> str | None:
@@ -44,23 +56,38 @@ def stated(text: str) -> str | None:
 
 
 def chosen(text: str) -> str | None:
-    """The last that is picked, or called correct."""
-    found = [(cue.end(), _leading(text[cue.end() :][:200])) for cue in _CHOOSING.finditer(text)]
-    found += [(match.end(), match[1]) for match in _ENDORSED.finditer(text)]
-    return max(((at, letter) for at, letter in found if letter), default=(0, None))[1]
+    """The last that is picked or called correct, outside a denial or a condition."""
+    found = [(cue.start(), _leading(text[cue.end() :][:200])) for cue in _CHOOSING.finditer(text)]
+    found += [(match.start(), match[1]) for match in _ENDORSED.finditer(text)]
+    meant = [
+        (at, letter)
+        for at, letter in found
+        if letter and not _REJECTED.search(re.split(r"[.;\n] ?|\b(?:so|but) ", text[:at][-200:])[-1])
+    ]
+    return max(meant)[1] if meant else None
+
+
+def concluded(text: str) -> str | None:
+    """One that the last sentence marks as an option. A list of options is no choice."""
+    last = statements.sentences(text)[-1:]
+    return (
+        _marked(last[0]) if last and not (_OPTION_LINE.match(last[0]) and len(_OPTION_LINE.findall(text)) > 1) else None
+    )
 
 
 def standing_alone(text: str) -> str | None:
-    """One that opens the first or the last line. A list of options is no choice."""
-    lines = [line for line in text.splitlines() if re.match(r"\(?[A-E](?:[).:]|$)", line)]
-    return _leading(lines[0]) if len(lines) == 1 and (text.startswith(lines[0]) or text.endswith(lines[0])) else None
+    """One that is the first line, or opens the only line of its kind."""
+    lines = [line for line in text.splitlines() if _OPTION_LINE.match(line)]
+    return _leading(lines[0]) if len(lines) == 1 or re.match(r"[A-E]\n\n", text) else None
 
 
-RULES = (stated, chosen, standing_alone)
+RULES = (stated, chosen, concluded, standing_alone)
 
 
 def final_letter(text: str) -> str | None:
-    if letter := _leading(unstyled((last_box(text) or "")[:300])):
+    box = unstyled((last_box(text) or "")[:300])
+    if letter := _leading(box) or (None if _LEADING.match(box) else _marked(box)):
         return letter
-    text = re.sub(r"[*`]|\b_+|_+\b|\\[()\[\]]", "", unstyled(statements.tail(text))).strip()
+    text = unicodedata.normalize("NFKC", unstyled(statements.tail(text)))
+    text = re.sub(r"[*`]|(?<![\w<\"'/])_+|_+\b|\\[()\[\]]", "", text).strip()
     return next((letter for rule in RULES if (letter := rule(text))), None)

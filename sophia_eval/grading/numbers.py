@@ -5,12 +5,13 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from sophia_eval.grading import statements
-from sophia_eval.grading.latex import last_box
-from sophia_eval.grading.numerals import Numeral, numerals, only_number
+from sophia_eval.grading.latex import boxes
+from sophia_eval.grading.numerals import Numeral, in_digits, numerals, only_number
 
 _CIRCUMSTANCE = re.compile(
     r"\b(?:(?<!results )in|after|for|per|over|within|during|at|on|by|with|from|than|into|across|among|between"
-    r"|every|each|all|the|first|last|next|h(?:is|er)|their|(?<!total )(?<!profit )(?<!average )of|if|when|since|because|given)\W{0,4}$",
+    r"|every|each|all|the|first|last|next|h(?:is|er)|their|(?<!total )(?<!profit )(?<!average )of"
+    r"|if|when|since|because|given|(?:after|by|of|from) \w+ing|to (?!be\b|pay|spend)[a-z]+)\W{0,4}$",
     re.IGNORECASE,
 )
 _SUBORDINATE = re.compile(
@@ -18,9 +19,13 @@ _SUBORDINATE = re.compile(
     re.IGNORECASE,
 )
 _PREDICATE = re.compile(
-    r"(?:\b(?:is|are|was|were|be|equals|totals?|get|gives|results in|total of)"
+    r"(?:\b(?:is|are|was|were|be|equals|totals?|get|gives|results in|total of"
+    r"|becomes|leaving|leaves(?: \w+ with)?|gives an? [a-z ]+ of)"
     r"(?: about| approximately| exactly)?|:)\W{0,4}$"
 )
+
+_NO_ANSWER = re.compile(r"(?:\bnot|\d\W{0,3} or(?: maybe)?|between [$\d,.]+ and)\W{0,3}$|\bcannot (?:be )?determine")
+_HEDGE = re.compile(r"\W{0,3}(?:or(?: maybe)?|and)\W{1,4}\d[\d,.]*\W*$")
 
 Rule = Callable[
     [list[Numeral], str, list[Numeral]], list[Numeral]
@@ -32,9 +37,9 @@ def not_labels(found: list[Numeral], sentence: str, working: list[Numeral]) -> l
 
     def label(each: Numeral) -> bool:
         listed = not each.before.strip("#* ") and re.match(r"[.)][ *]+[A-Z]", each.after)
-        named = re.search(r"(?i)\bstep $|\([^()]*$|\d[^,.]*, or [^,]*$", each.before) or re.match(
-            r"(?:st|nd|rd|th)\b|-(?:minute|hour|day|week|month|year)", each.after
-        )
+        named = re.search(
+            r"(?i)\b(?:step|day|week|month|year) $|\bnot $|\([^()]*$|\d[^,.]*, or [^,]*$", each.before
+        ) or re.match(r"(?:st|nd|rd|th)\b|-(?:\d|minute|hour|day|week|month|year)", each.after)
         return bool(listed or named)
 
     return [each for each in found if not label(each)]
@@ -49,13 +54,15 @@ def stressed(found: list[Numeral], sentence: str, working: list[Numeral]) -> lis
 
 
 def main_clause(found: list[Numeral], sentence: str, working: list[Numeral]) -> list[Numeral]:
-    """After the last ", so", and outside a clause of reason or condition."""
+    """After the last ", so", outside a clause of reason or condition, and before a colon that breaks a total down."""
     concluding = [each for each in found if re.search(r"[,;] (?:and )?(?:so|thus|therefore)\b", each.before)] or found
+    if "=" not in sentence:
+        concluding = [each for each in concluding if not re.search(r"\d [a-z ]+: ", each.before)] or concluding
     return [each for each in concluding if not _SUBORDINATE.search(each.before)]
 
 
 def worked_out_here(found: list[Numeral], sentence: str, working: list[Numeral]) -> list[Numeral]:
-    """After the sentence's last equals sign."""
+    """After the sentence's last equals sign, or what that is rounded to."""
     return [each for each in found if _is_result(each)][-1:]
 
 
@@ -77,13 +84,14 @@ def worked_out_last(found: list[Numeral], sentence: str, working: list[Numeral])
 
 
 def not_circumstances(found: list[Numeral], sentence: str, working: list[Numeral]) -> list[Numeral]:
-    """Not "in 3 days" or "the cost of 5 pens"."""
-    return [each for each in found if not _CIRCUMSTANCE.search(each.before)]
+    """Not "in 3 days" or "the cost of 5 pens", nor the subject of "3 pens cost $4"."""
+    return [each for each in found if re.search(r"\w", each.before) and not _CIRCUMSTANCE.search(each.before)]
 
 
 def predicated(found: list[Numeral], sentence: str, working: list[Numeral]) -> list[Numeral]:
-    """What something is said to be."""
-    return [each for each in found if _PREDICATE.search(each.before)]
+    """The last that something is said to be, unless that only puts it in other units."""
+    said = [each for each in found if _PREDICATE.search(each.before)]
+    return [each for each in said if not re.search(r"\d [a-z][a-z ]+, which is \W*$", each.before)][-1:]
 
 
 # Each narrows down the numbers of the answer's sentence, and is passed over if it would leave none.
@@ -101,18 +109,26 @@ RULES: tuple[Rule, ...] = (
 
 def final_number(text: str) -> Fraction | None:
     """That of the last box, or else the one that the rules leave of the sentence that states the answer."""
-    if (box := last_box(text)) is not None:
-        return only_number(box)
+    if found := boxes(text):
+        either = (
+            len(found) > 1 and text[found[-2][1] : found[-1][0]].strip(" $") == "or" and found[-2][2] != found[-1][2]
+        )
+        return None if either else only_number(found[-1][2])
     text = statements.tail(text)
+    spelt = statements.announced(text, lambda sentence: numerals(in_digits(sentence))) or text
+    if not numerals(spelt):
+        text = in_digits(text)
     sentence = statements.statement(text, numerals)
-    if sentence is None:
-        return None
-    found, working = numerals(sentence), numerals(text.rpartition(sentence)[0])
+    return None if sentence is None else number_in(sentence, text.rpartition(sentence)[0])
+
+
+def number_in(sentence: str, working: str) -> Fraction | None:
+    found, earlier = numerals(sentence), numerals(working)
     for rule in RULES:
-        found = rule(found, sentence, working) or found
-    hedged = re.match(r"\W{0,3}or\W{0,4}\d", found[0].after) and len({each.value for each in numerals(sentence)}) > 1
-    return None if hedged else found[-1].value
+        found = rule(found, sentence, earlier) or found
+    ranged = re.fullmatch(r"\W*\d+-\d+\W*", sentence)
+    return None if _NO_ANSWER.search(found[0].before) or _HEDGE.match(found[0].after) or ranged else found[0].value
 
 
 def _is_result(numeral: Numeral) -> bool:
-    return bool(re.search(r"(?:=|≈|\\approx)[\s*{]{0,4}$", numeral.before))
+    return bool(re.search(r"(?:=|≈|\\approx|round(?:s|ed|ing)?(?: it)? (?:up|down) to)[\s*{]{0,4}$", numeral.before))

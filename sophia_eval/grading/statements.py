@@ -4,29 +4,43 @@ import re
 from collections.abc import Callable
 
 _TAIL = 4000  # characters searched
-_END_TOKENS = re.compile(r"(?:\s*(?:<[|｜][^<>\s]{1,30}[|｜]>|</s>|<eos>|<end_of_turn>|<turn\|>))+\s*$")
+_CONTROL_TOKENS = re.compile(r"<[|｜][^<>\s]{1,30}[|｜]>|</s>|<eos>|<pad>|<end_of_turn>|<turn\|>|```\w*")
+_END_OF_TURN = re.compile(r"<\|(?:im_end|im_start|eot_id|endoftext)\|>")
+_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 _TAGGED = re.compile(
-    r"<answer>(.*?)</answer>|\"(?:final_)?answer\"\s*:\s*(?:\"((?:[^\"\\]|\\.)*)\"|([^,}\n]+))", re.I | re.S
+    r"<(?:final_)?answer>(.*?)</(?:final_)?answer>"
+    r"|[\"'](?:final_answer|answer|result|choice)[\"']\s*:\s*(?:\"((?:[^\"\\]|\\.)*)\"|'([^']*)'|([^,}\n]+))",
+    re.IGNORECASE | re.DOTALL,
 )
 _ANSWER_CUE = re.compile(
-    r"^####(?=\s?[-$]*[\d,./]+\s*$)|(?<!wrong )(?<!incorrect )(?<!each )(?<!per )(?<!each correct )"
-    r"\banswer\b(?: to [\w ]{1,30}?)?[*_ ]{0,4}(?:is\b|:|=|(?:would|should|must|will) be\b)"
-    r"|\bfinal answer\b(?![*_ ]{0,4}is\b)|^[#* ]*answer[* ]*$",
+    r"^####(?=\s?(?:[-$]*[\d,./]+(?: [a-z]+)?|[A-E])\s*$)|^[#* ]*answer[* ]*$|^ans\b[.:]|答案[是为：:]"
+    r"|(?<!wrong )(?<!incorrect )(?<!each )(?<!per )(?<!each correct )(?<!per correct )(?<!think the )(?<!find the )"
+    r"\banswer\b(?: choice| here| to (?:this|the) (?:question|problem))?[*_ ]{0,4}"
+    r"(?:is\b(?! worth)|:|=|- |(?:would|should|must|will)(?: \w+)? be\b)|\bfinal answer\b(?![*_ ]{0,4}is\b)",
     re.IGNORECASE | re.MULTILINE,
 )
+_NEXT_QUESTION = re.compile(r"\n(?:Question|Q|Problem):")
 _HEADING_END = re.compile(r"^ ?:?(?:[*_]{1,3}:?(?=\s))?[\s:]*")
-_SENTENCE_END = re.compile(r"(?<!\bM[rs]\.)(?<!\bMrs\.)(?<!\bDr\.)(?<=[.!?])[*_]{0,2}\s+(?=[*_]{0,2}[A-Z])|\n")
-_DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+_SENTENCE_END = re.compile(
+    r"(?<!\bM[rs]\.)(?<!\bMrs\.)(?<!\bDr\.)(?<!^\d\.)(?<=[.!?])[*_]{0,2}\s+(?=[*_]{0,2}[A-Z])|\n", re.MULTILINE
+)
+_RETRACTION = re.compile(r"(?:wait|actually|oops|no,|but wait|i made a mistake|correction)", re.IGNORECASE)
+_CHECK = re.compile(r"[\s*_#]*(?:let'?s |let me |to )?(?:double-)?(?:check|verif)", re.IGNORECASE)
+_CONCLUSION = re.compile(r"[\s*_#]*(?:so|therefore|thus|hence|conclusion)\b", re.IGNORECASE)
 _ASIDE = re.compile(
-    r"[\s*_]*(?:\(.*\)[\s.*_]*$|\(?note\b|(?:to )?(?:check|verif)|let me know|if you (?:have|need|want))", re.IGNORECASE
+    r"[\s*_]*(?:\(.*\)[\s.*_]*$|\(?note\b|confidence\b|this assumes|let me know|if you (?:have|need|want))",
+    re.IGNORECASE,
 )
 
 Has = Callable[[str], object]  # whether a text holds an answer of the kind that is wanted
 
 
 def tail(text: str) -> str:
-    """The end of a response, without end-of-text tokens, and with each displayed formula on one line."""
-    return _DISPLAY.sub(lambda match: " ".join(match[0].split()), _END_TOKENS.sub("", text[-_TAIL:]))
+    """The end of a response, without padding or a next question of its own making. A formula takes one line."""
+    text = _CONTROL_TOKENS.sub("", _END_OF_TURN.split(text)[0] or text).rstrip()
+    if (cue := _ANSWER_CUE.search(text)) and (question := _NEXT_QUESTION.search(text, cue.end())):
+        text = text[: question.start()]
+    return _DISPLAY.sub(lambda match: " ".join(match[0].split()), text[-_TAIL:])
 
 
 def sentences(text: str) -> list[str]:
@@ -34,8 +48,10 @@ def sentences(text: str) -> list[str]:
 
 
 def tagged(text: str, has: Has) -> str | None:
-    """In `<answer>` tags, or under that key in JSON."""
-    found = ["".join(groups).strip() for groups in _TAGGED.findall(text)]
+    """In `<answer>` tags, or under such a key in JSON, which doubles backslashes."""
+    found = [
+        (tags or quoted.replace("\\\\", "\\") or "".join(rest)).strip() for tags, quoted, *rest in _TAGGED.findall(text)
+    ]
     return found[-1] if found and has(found[-1]) else None
 
 
@@ -43,7 +59,9 @@ def announced(text: str, has: Has) -> str | None:
     """After the last words that announce the answer: the sentence, or the next if that only leads up to it."""
     for cue in reversed(list(_ANSWER_CUE.finditer(text))):
         following = sentences(_HEADING_END.sub("", text[cue.end() :]))
-        if len(following) > 1 and not cue[0].lower().endswith(("is", "be")) and _works_on(following):
+        if _taken_back(following, has) or (
+            not cue[0].lower().endswith(("is", "be")) and _heads_working(following, has)
+        ):
             return None
         for sentence in following[:2]:
             if has(sentence):
@@ -54,9 +72,14 @@ def announced(text: str, has: Has) -> str | None:
 
 
 def concluded(text: str, has: Has) -> str | None:
-    """The last sentence that holds an answer, unless it is a mere aside."""
-    found = [sentence for sentence in sentences(text) if has(sentence)]
-    return next((sentence for sentence in reversed(found) if not _ASIDE.match(sentence)), found[-1] if found else None)
+    """The last sentence that holds an answer, unless it is an aside or only checks the one before."""
+    found: list[tuple[bool, int, str]] = []
+    checking = False
+    for sentence in sentences(text):
+        checking = bool(_CHECK.match(sentence)) or (checking and not _CONCLUSION.match(sentence))
+        if has(sentence):
+            found.append((not (checking or _ASIDE.match(sentence)), len(found), sentence))
+    return max(found)[-1] if found else None
 
 
 RULES = (tagged, announced, concluded)
@@ -66,6 +89,22 @@ def statement(text: str, has: Has) -> str | None:
     return next((found for rule in RULES if (found := rule(text, has)) is not None), None)
 
 
-def _works_on(following: list[str]) -> bool:
-    """A heading such as "Answer:" may open the whole working, and not its result."""
-    return any("=" in sentence for sentence in following[1:]) and len(following[0].split()) > 4
+def _taken_back(following: list[str], has: Has) -> bool:
+    return any(
+        _RETRACTION.match(sentence) and any(map(has, following[at:])) for at, sentence in enumerate(following) if at
+    )
+
+
+def _heads_working(following: list[str], has: Has) -> bool:
+    """A heading such as "Answer:" may open a list or the whole working, and not its result."""
+    later = [sentence for sentence in following[1:] if has(sentence) and not _ASIDE.match(sentence)]
+    if not later or "**" in following[0].strip("*"):
+        return False
+    listed = re.match(r"[-*•] |\d\. ", following[0]) and not following[0].endswith("**")
+    return bool(
+        listed
+        or (
+            len(following[0].split()) > 4
+            and (any("=" in each for each in later) or re.search(r"\b(?:left|total)\b", later[-1]))
+        )
+    )

@@ -177,6 +177,8 @@ class SophiaLM(LoadingHFLM):
             "model": asdict(model.id),
             "dtype": str(self.model.dtype),
             "quantize": model.quantize,
+            "stopping": model.stopping,
+            "sampling_seed": self._sampling.seed,
             "delimiters": delimiters and asdict(delimiters),
             "prompt": digest(model.tokenizer.prompt_hash(find_benchmark("gsm8k")), self._loaded_with),
         }
@@ -184,7 +186,7 @@ class SophiaLM(LoadingHFLM):
     def set_cache_hook(self, cache_hook: Any) -> None:
         """lm-eval keys its cache on the request alone. Give each configuration its own keys in the one database."""
         if cache_hook.dbdict is not None:
-            scope = digest(self._description(), asdict(self._sampling), self.steering.seed)
+            scope = digest(self._description(), asdict(self._sampling))
             cache_hook.dbdict.encode_key = lambda key: f"{scope}:{key}"
         super().set_cache_hook(cache_hook)
 
@@ -224,7 +226,9 @@ class SophiaLM(LoadingHFLM):
         max_tokens, stop, sampling = parse_generation(
             arguments, Benchmark.budget if thinks else self.max_gen_toks, self._sampling
         )
-        arms = (self.steering.arm(self.condition, bank, sampling, self.generator.recommended),)
+        # Sampling follows lm-eval's --seed, unless we are given one of our own.
+        steering = replace(self.steering, seed=self._sampling.seed) if self.condition == "sampling" else self.steering
+        arms = (steering.arm(self.condition, bank, sampling, self.generator.recommended),)
         if not ours:
             question = next((doc[key] for key in ("question", "problem") if isinstance(doc.get(key), str)), context)
             request = Request(self.tok_encode(context), max_tokens, arms, bank, question, question_hash(question))

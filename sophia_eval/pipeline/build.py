@@ -133,6 +133,10 @@ def describe(bank: Bank, recipes: tuple[str, ...]) -> str:
         parts.append("The bank holds the text of its held-out questions and responses, as asked.")
     elif any(not each.tokens for each in bank.held_out):
         parts.append("The bank holds no text from your files. For its hit rate, pass --traces to `run`.")
+    elif bank.held_out:
+        parts.append(
+            f"The bank holds {len(bank.held_out)} held-out responses to the benchmark's questions, as token ids."
+        )
     return "\n\n".join(parts)
 
 
@@ -189,7 +193,7 @@ def _fit(
             continue
         recipe = kind(replace(draft, recipes={kind.name: fitted}))
         readings = tuple(tuple(read_trace(recipe, each)[: len(kept.pieces)]) for each, kept in wrong)
-        recipes[kind.name] = replace(fitted, readings=readings)
+        recipes[kind.name] = replace(fitted, source=source_hash(kind) if ":" in spec else None, readings=readings)
     if not recipes:
         raise SophiaError("; ".join(f"{name}: {why}" for name, why in unsupported.items()))
     return replace(

@@ -93,6 +93,7 @@ def collect(
             layers=patched,
             quantize=model.quantize,
             delimiters=delimiters,
+            stopping=model.stopping,
         )
         with processes.main_process_first():
             writer = TraceWriter(out, origin, overwrite, starts=processes.is_main_process)
@@ -104,6 +105,8 @@ def collect(
                 raise SophiaError(
                     f"trace {number} in {out} answers another question: use the same data, or a new --out"
                 )
+            elif trace.gold != problems[number].gold:
+                writer[number] = origin.graded(trace, problems[number].gold)
         cache = residual_cache(writer.folder, origin, model, patched)
         requests = [Request(prompts[number], max_tokens, record=recorded_layers(patched)) for number in todo]
         for result in SteeredGenerator(model, batch_size=batch_size).stream(requests, "collect"):

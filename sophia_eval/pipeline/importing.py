@@ -13,34 +13,13 @@ from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
 from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.problems.gold import row_gold
-from sophia_eval.problems.questions import FILE_SPLIT, Columns, named, own_question
-from sophia_eval.problems.row import Row
+from sophia_eval.problems.questions import FILE_SPLIT, Columns, own_question
+from sophia_eval.problems.responses import row_responses
 from sophia_eval.problems.tabular import read_rows
 from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.reasoning.thinking import STYLES, Delimiters, final_text, style_in
 from sophia_eval.store import files
 from sophia_eval.store.traces import Origin, Trace, TraceSet, TraceWriter
-
-_RESPONSE = (
-    "response",
-    "responses",
-    "full_response",
-    "model_answer",
-    "model_response",
-    "model_output",
-    "completion",
-    "generation",
-    "generated_text",
-    "output",
-    "resps",
-)
-# Where logs of chat APIs keep their choices, and where conversations keep the model's turn.
-_CHOICES = ("choices", "response.choices", "response.body.choices", "output.choices")
-_MESSAGES = ("messages[?role=='assistant']", "message", "response")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_ENDING = ("finish_reason", "stop_reason", "done_reason")
-_CUT_OFF = ("length", "max_tokens", "max_output_tokens", "model_length", "max_length")
-_YES = ("1", "1.0", "true", "yes", "y", "x")
 
 
 @dataclass(frozen=True)
@@ -123,76 +102,10 @@ def _entries(path: Path, dataset: str, columns: Columns, given: Delimiters | Non
     filters: dict[str, object] = {}
     for row in read_rows(path, columns.headers):
         question, gold = own_question(row, columns), row_gold(dataset, row, columns)
-        responses = list(_responses(row, columns, given or STYLES[0]))
+        responses = list(row_responses(row, columns, given or STYLES[0]))
         if row.has("doc_id") and row.has("filter"):  # lm-eval logs a document once for each filter
             key = digest(str(row.value("doc_id")), question, responses)
             if filters.setdefault(key, row.value("filter")) != row.value("filter"):
                 continue
         for response, cut_off in responses:
             yield _Entry(row.place, str(row.value("model")), question, response, gold, cut_off)
-
-
-def _responses(row: Row, columns: Columns, style: Delimiters) -> Iterator[tuple[str, bool]]:
-    """Each response of a row with its reasoning before it, and whether the row says that it was cut off."""
-    for text, holders in _messages(row, columns.response):
-        cut_off = any(
-            str(holder.value(name)).strip().casefold() in values
-            for holder in holders
-            for names, values in ((_ENDING, _CUT_OFF), (("truncated", "is_truncated", "cut_off"), _YES))
-            for name in names
-        )
-        thought = _reasoning(holders, columns).strip()
-        if thought and thought not in text:
-            thought = thought.removeprefix(style.start).removesuffix(style.end)
-            text = style.start + thought + (style.end + text if text.strip() else "")
-        yield text, cut_off
-
-
-def _reasoning(holders: list[Row], columns: Columns) -> str:
-    if columns.reasoning:
-        column = named(holders[-1], "reasoning", columns.reasoning)
-        return holders[-1].text(column) if column else ""
-    # Those names also stand for settings, such as `thinking: true`.
-    found = (holder.value(name) for holder in holders for name in _REASONING if name != columns.response)
-    return next(
-        (
-            Row(holders[-1].place, {"reasoning": text}).text("reasoning")
-            for text in found
-            if isinstance(text, str) and text.strip()
-        ),
-        "",
-    )
-
-
-def _messages(row: Row, given: str | None) -> list[tuple[str, list[Row]]]:
-    """Each text, with the objects around it from the nearest outwards: any of them may say more about it."""
-
-    def inner(value: object) -> list[Row]:
-        return [
-            Row(row.place, each) for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)
-        ]
-
-    if column := named(row, "response", given, _RESPONSE):
-        parents = [column.rsplit(".", depth)[0] for depth in range(1, column.count(".") + 1)]
-        around = [found[0] for parent in parents if len(found := inner(row.value(parent))) == 1]
-        return [(text, [*around, row]) for text in row.texts(column)]
-    for path in () if given else _CHOICES:
-        choices = [(choice, inner(choice.value("message"))) for choice in inner(row.value(path))]
-        if choices and all(message or choice.has("finish_reason") for choice, message in choices):
-            return [
-                (message[0].text("content") if message else choice.text("text"), [*message, choice, row])
-                for choice, message in choices
-            ]
-    for path in () if given else _MESSAGES:
-        if messages := [each for each in inner(row.value(path)) if each.has("content")]:
-            if len(messages) > 1:
-                raise row.fault(path, "has several turns of the model: name one with --response-column")
-            return [(messages[0].text("content"), [messages[0], row])]
-    if not given and (column := row.find("response", ["conversations[?from=='gpt' || from=='assistant'].value"])):
-        return [(row.text(column), [row])]
-    names = [given] if given else _RESPONSE
-    if objects := [name for name in names if isinstance(row.value(name), dict)]:
-        raise row.fault(objects[0], "holds an object: name the text in it with --response-column")
-    if not any(map(row.has, names)):
-        raise row.missing("response", names)
-    return [("", [row])]  # a model may answer nothing, and that is a wrong answer

@@ -23,7 +23,7 @@ def decode(
 ) -> list[list[Generation]]:
     """[request][arm]. Only what the folder lacks is decoded."""
     model = generator.model
-    journal = Journal(folder, __version__, model.numerics, str(model.tokenizer.delimiters))
+    journal = Journal(folder, __version__, model.numerics, model.stopping, str(model.tokenizer.delimiters))
 
     def key(arm: Arm, request: Request) -> tuple[object, object]:
         sample = vars(request) | {"arms": None, "bank": request.bank and request.bank.hash}

@@ -25,7 +25,7 @@ from sophia_eval.engine.load import (
     read_fingerprint,
     read_generation_config,
 )
-from sophia_eval.engine.model import context_length
+from sophia_eval.engine.model import context_length, end_tokens, stopping
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
 from sophia_eval.pipeline import journaled
@@ -159,7 +159,8 @@ def _prepare(plan: Plan) -> _Work:
         prefixes = []
     if not problems and not prefixes:
         raise SophiaError("there is no question and no prefix to run: raise --limit or --prefixes")
-    recommended = recommended_sampling(plan.model, read_generation_config(plan.model, options))
+    generation_config = read_generation_config(plan.model, options)
+    recommended = recommended_sampling(plan.model, generation_config)
     arms = (*(plan.steering.arm(condition, bank, None, recommended) for condition in plan.conditions), *plan.more_arms)
     if len({arm.name for arm in arms}) < len(arms):
         raise SophiaError("two arms have the same name: give each its own label")
@@ -186,6 +187,7 @@ def _prepare(plan: Plan) -> _Work:
         recipe_source=digest([journaled.recipe_source(arm) for arm in arms]),
         checkpoint=read_fingerprint(plan.model, options),
         delimiters=tokenizer.delimiters,
+        stopping=stopping(context, end_tokens(generation_config, tokenizer)),
         arms={arm.name: asdict(arm) for arm in arms},
     )
     return _Work(replace(plan, options=options), bank, recipe, arms, problems, prefixes, settings)
@@ -214,6 +216,8 @@ def _decode(work: _Work, folder: Path) -> Run:
         for at, arm in enumerate(controls)
         for prefix, made in zip(work.prefixes, stepped, strict=True)
     ]
+    if not answers and not any(steps):
+        raise SophiaError("the gate fires at none of the prefixes that this bank of format 1 kept: build it again")
     return Run(settings, _environment(generator.model.device), tuple(answers), tuple(filter(None, steps)))
 
 

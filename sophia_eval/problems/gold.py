@@ -6,7 +6,7 @@ from contextlib import suppress
 from sophia_eval.errors import SophiaError
 from sophia_eval.grading import ANSWER_KINDS, grade, read_gold
 from sophia_eval.problems.questions import LETTERS, Columns, logged, named, row_options
-from sophia_eval.problems.row import Row
+from sophia_eval.problems.row import Row, column_key
 
 _GOLD = logged(
     "gold",
@@ -16,10 +16,12 @@ _GOLD = logged(
     "expected_answer",
     "reference_answer",
     "true_answer",
+    "gt",
+    "ideal",
     "answerkey",
 )
 # In a file of traces, any of these could be the model's own answer. Those that are filled must agree.
-_LIKELY = (*logged("answer"), "target", "reference", "expected")
+_LIKELY = (*logged("answer", "answers"), "target", "reference", "expected")
 _LAST_RESORT = logged("solution", "final_answer")
 _MONTH = r"(?:jan|feb|mar|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
 _DATE = re.compile(
@@ -36,11 +38,15 @@ def row_gold(dataset: str, row: Row, columns: Columns) -> str | None:
     letter = [name for name in logged("correct") if options and isinstance(row.value(name), str)]
     if columns.gold:
         filled = [column] if (column := named(row, "gold", columns.gold)) else []
+    elif any(column_key(name) in row.cells for name in _GOLD):  # where that is blank, no other column stands in
+        filled = row.filled(_GOLD)
     else:
         filled = next(filter(None, (row.filled(tier) for tier in (_GOLD, _LIKELY, _LAST_RESORT, letter))), [])
     if not filled or "\\boxed{}" in row.text(filled[0]):  # two of MATH's training solutions box nothing
         return None
     gold = _read(dataset, row, filled[0], options)
+    if not columns.gold and filled[0] not in _GOLD and str(row.value("label")) not in ("0", "1", "True", "False"):
+        filled += row.filled(["label"])
     for rival in filled[1:]:
         other = None
         with suppress(SophiaError):  # then it is no answer, but an option's number or a verdict
@@ -62,6 +68,8 @@ def _read(dataset: str, row: Row, column: str, options: list[str]) -> str:
         return _letter(dataset, row, column, text, options)
     if _DATE.fullmatch(text) or _ROUNDED.fullmatch(text):
         raise row.fault(column, f"{text!r} looks like a spreadsheet's date or rounded number: type the answer as text")
+    if re.match(r"#[A-Z]+[/!?]|=[A-Z]", text):
+        raise row.fault(column, f"{text!r} is a spreadsheet's formula or error: put its value there")
     if isinstance(row.value(column), str):
         text = _with_decimal_dot(row, column, text, kind)
     if kind == "number":  # negatives as accountants write them
@@ -85,14 +93,15 @@ def _letter(dataset: str, row: Row, column: str, text: str, options: list[str]) 
 
 
 def _with_decimal_dot(row: Row, column: str, text: str, kind: str) -> str:
+    mark = row.decimals.get(column_key(column), ".")
     if (
-        row.decimal == "."
+        mark == "."
         or not re.fullmatch(r"[^\w.,]*\d[\d.,\s]*[^\w.,]*", text)
         or ", " in text
         or not re.search("[.,]", text)
     ):
         return text
-    if row.decimal == "," and kind == "number":
+    if mark == "," and kind == "number":
         return re.sub(r"[.\s]", "", text).replace(",", ".")
     if "," in text or re.search(r"\.\d{3}\D*$", text):
         raise row.fault(

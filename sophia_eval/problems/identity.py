@@ -5,7 +5,7 @@ import unicodedata
 
 from sophia_eval.hashing import digest
 
-_FIRST_OPTION = re.compile(r"\n\s*(?:Options:\s*|Answer Choices:\s*)?\(?A[).:]")
+_FIRST_OPTION = re.compile(r"\n[^\S\n]*(?:Options:\s*|Answer Choices:\s*)?\(?A[).:]")
 _LATER_OPTION = re.compile(r"(?<!\S)\(?[B-J][).:]")
 # Punctuation differs between copies of a dataset. What stands between or before digits is arithmetic, and stays.
 _MEANING = re.compile(r"[^\W_]|[+*/^=<>×÷]|(?<=\d)\.(?=\d)|[-−](?=\d)")

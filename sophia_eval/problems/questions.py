@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 from sophia_eval.problems.identity import question_hash, stem_of
-from sophia_eval.problems.row import Row
+from sophia_eval.problems.row import Row, column_key
 
 FILE_SPLIT = "file"  # the split of questions that come from a user's file
 LETTERS = "ABCDE"
@@ -23,16 +23,22 @@ def logged(*names: str) -> tuple[str, ...]:
 
 # A later tier counts only where no earlier one is filled.
 _QUESTION = (
-    logged("question", "problem"),
+    logged("question", "problem", "questions"),
     logged("query", "instruction"),
     logged("prompt"),
-    ("messages[?role=='user'].content", "conversations[?from=='human' || from=='user'].value"),
-    ("input[?role=='user'].content",),
+    ("messages", "conversations"),
+    ("request.messages",),
     logged("input"),
 )
+_ASKERS = ("user", "human")
 _CONTEXT = logged("context", "passage", "paragraph", "article", "story", "body")
-_OPTIONS = (*logged("options", "choices", "answer_choices"), *logged("choices.text"))
-_OPTION_COLUMNS = ("{}", "option_{}", "option{}", "choice_{}", "doc.{}")
+_OPTIONS = (*logged("options", "choices", "answer_choices"), *logged("choices.text"), "question.choices")
+_OPTION_COLUMNS = (
+    "{}",
+    "doc.{}",
+    "op{}",
+    *(f"{word}{gap}{{}}" for word in ("option", "choice", "answer") for gap in ("_", "")),
+)
 
 
 @dataclass(frozen=True)
@@ -85,11 +91,11 @@ class Columns:
         return [self.question] if self.question else [name for tier in _QUESTION for name in tier]
 
 
-def named(row: Row, role: str, given: str | None, *usual: tuple[str, ...]) -> str | None:
+def named(row: Row, role: str, given: str | None, *usual: Iterable[str], speakers: tuple[str, ...] = ()) -> str | None:
     """The filled column for a role that a row may leave empty. One that the user named must at least exist."""
     if given and row.value(given) is None and not row.has(given):
         raise row.missing(role, [given])
-    return row.find(role, *([[given]] if given else usual))
+    return row.find(role, *([[given]] if given else usual), speakers=speakers)
 
 
 def own_question(row: Row, columns: Columns) -> str:
@@ -99,16 +105,24 @@ def own_question(row: Row, columns: Columns) -> str:
 
 def row_question(row: Row, columns: Columns) -> str:
     """The question as the model sees it: its context, its stem and its options."""
-    if not (column := row.find("question", *([[columns.question]] if columns.question else _QUESTION))):
+    tiers = [[columns.question]] if columns.question else _QUESTION
+    if not (column := row.find("question", *tiers, speakers=_ASKERS)):
         raise row.missing("question", columns.headers)
-    stem = row.text(column).strip()
-    if column == "instruction" and row.filled(["input"]):
-        stem += f"\n{row.text('input').strip()}"
-    context = named(row, "context", columns.context, tuple(name for name in _CONTEXT if name != columns.question))
-    if context and (before := "\n".join(row.texts(context))).strip() not in stem:
-        stem = f"{before}\n{stem}".strip()
+    stem = row.text(column, _ASKERS).strip()
+    # Beside a question, `input` and `text` are what it is about, unless they are a prompt or a whole exchange.
+    usual = [name for name in _CONTEXT if name != columns.question and not _is_numbers(row.value(name))]
+    beside = [
+        name
+        for name in ("input", "text")
+        if name not in map(column_key, filter(None, astuple(columns)))
+        and isinstance(row.value(name), str)
+        and stem not in row.text(name)
+    ]
+    context = named(row, "context", columns.context, usual, beside)
+    if context and (text := "\n".join(row.texts(context, ("system",)))).strip() not in stem:
+        stem = f"{stem}\n{text.strip()}" if column == "instruction" else f"{text}\n{stem}".strip()
     options = row_options(row, columns)
-    if re.search(r"\n\s*\(?A[).:]", stem) and all(option.strip() in stem for option in options):
+    if re.search(r"\n[^\S\n]*\(?A[).:]", stem) and all(option.strip() in stem for option in options):
         return stem  # they are written out already
     return "\n".join([stem, *(f"{letter}) {option}" for letter, option in zip(LETTERS, options, strict=False))])
 
@@ -123,31 +137,52 @@ def row_options(row: Row, columns: Columns) -> list[str]:
     return [re.sub(label.format(letter), "", option) for letter, option in zip(LETTERS, options, strict=False)]
 
 
+def _is_numbers(value: Any) -> bool:
+    """Ollama's `context` is token ids."""
+    return isinstance(value, list) and all(isinstance(each, int) for each in value)
+
+
 def _listed_options(row: Row, given: str | None) -> tuple[str, list[str]]:
     for column in [given] if given else _OPTIONS:
-        value = row.value(column)
-        if isinstance(value, str) and value.strip():
-            with suppress(SyntaxError, ValueError, RecursionError):  # a list, as pandas writes one into a CSV file
-                value = ast.literal_eval(re.sub(r"(?<=['\"])\s+(?=['\"])", ", ", value))
-        if isinstance(value, dict) and "text" not in value:
-            value = [value[key] for key in sorted(value)]
-        if (
-            not value
-            or isinstance(value, dict)
-            or (isinstance(value, list) and isinstance(value[0], dict) and "text" not in value[0])
-        ):
-            continue  # `choices` is also where chat APIs put their responses
-        if not isinstance(value, list):
-            raise row.fault(column, "is not a list of options: make it one, or write them into the question")
-        return column, [
-            Row(row.place, {column: each["text"] if isinstance(each, dict) else each}).text(column) for each in value
-        ]
+        if options := _as_list(row, column):
+            return column, [Row(row.place, {column: each}).text(column) for each in options]
     if given and not row.has(given):
         raise row.missing("options", [given])
     for pattern in () if given else _OPTION_COLUMNS:
-        for labels in ("ABCDEFGHIJ", "123456789") if "_" in pattern or "option" in pattern else ("ABCDEFGHIJ",):
-            names = [pattern.format(label) for label in labels]
-            if len(filled := row.filled(names[:2])) == 2:
-                filled = row.filled(names)
-                return names[0], [row.text(name) for name in names[: names.index(filled[-1]) + 1]]
+        numbered = pattern.startswith(("option", "choice"))
+        for labels in ("ABCDEFGHIJ", "0123456789", "123456789")[: 3 if numbered else 1]:
+            names = [pattern.format(label.lower()) for label in labels]
+            if len(row.filled(names[:2])) == 2:
+                return names[0], [row.text(name) for name in names[: names.index(row.filled(names)[-1]) + 1]]
     return "", []
+
+
+def _as_list(row: Row, column: str) -> list[Any]:
+    value = row.value(column)
+    if isinstance(value, str) and re.match(r"\s*[aA] ?\)", value):  # "a ) 3 , b ) 5"
+        return [option.strip(" ,") for option in re.split(r"(?:^|(?<=[\s,]))[a-eA-E] ?\) ?", value.strip())[1:]]
+    value = as_list(value)
+    if isinstance(value, dict):
+        return [] if "text" in value else [value[key] for key in sorted(value)]
+    if not value:
+        return []
+    if not isinstance(value, list):
+        raise row.fault(column, "is not a list of options: make it one, or write them into the question")
+    if not isinstance(value[0], dict):
+        return value
+    if {"message", "finish_reason", "index"} & value[0].keys():  # `choices` is also where chat APIs put responses
+        return []
+    labelled = sorted(value, key=lambda each: str(each.get("label", each.get("key", ""))))
+    return [next((each[key] for key in ("text", "content", "value") if key in each), each) for each in labelled]
+
+
+def as_list(value: Any) -> Any:
+    """A list as pandas writes one into a CSV cell. With bare numbers such as 1,200 in it, it cannot be split safely."""
+    if (
+        isinstance(value, str)
+        and value.lstrip().startswith(("[", "{"))
+        and not re.fullmatch(r"[^'\"]*\d,\d{3}[^'\"]*", value)
+    ):
+        with suppress(SyntaxError, ValueError, RecursionError):
+            return ast.literal_eval(value if "," in value else re.sub(r"(?<=['\"])\s+(?=['\"])", ", ", value))
+    return value

@@ -5,23 +5,24 @@ import io
 import json
 import logging
 import re
+import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
 from sophia_eval.errors import SophiaError, first_line, require_choice
-from sophia_eval.problems.row import LONGEST_ROW, Row, column_key
+from sophia_eval.problems.row import LONGEST_ROW, Row, column_key, is_conversation
 
 logger = logging.getLogger(__name__)
 
 LARGEST_FILE = 2**38  # 256 GiB; 100,000 traces of 32,000 tokens take about 13
 _HEAD = 2**22  # bytes from which a file's encoding, delimiter and decimal mark are told
+_WHOLE = 2**27  # bytes up to which a JSON array is read at once
 _TITLE_ROWS = 30
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
-_NOT_ROWS = ("messages", "choices", "conversations", "options")
 _SUMMARY = re.compile(r"\W*(?:(?:grand |sub)?totals?|sum|average|mean|count)\W*", re.IGNORECASE)
 
 _Rows = Iterator[tuple[int, Row | None]]  # None: a row with nothing to read
@@ -29,14 +30,13 @@ _Rows = Iterator[tuple[int, Row | None]]  # None: a row with nothing to read
 
 def read_rows(path: Path, headers: Collection[str] = ()) -> Iterator[Row]:
     """Rows are numbered from 1, a header included. A table's header is its first row with one of these names."""
-    kind = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
-    require_choice("file type", kind, _READERS)
     if not path.is_file():
         raise SophiaError(f"there is no file {path}: check the path")
     if path.stat().st_size > LARGEST_FILE:
         raise SophiaError(f"{path} is larger than the limit of 256 GiB: split it")
     number = 0
     try:
+        kind = _kind(path)
         for number, row in _READERS[kind](path, set(map(column_key, headers))):  # noqa: B007
             if row and any(value is not None and str(value).strip() for value in row.cells.values()):
                 yield row
@@ -48,6 +48,17 @@ def read_rows(path: Path, headers: Collection[str] = ()) -> Iterator[Row]:
         raise SophiaError(
             f"{path.name}, row {number + 1}: cannot read it ({first_line(error)}): mend the file"
         ) from error
+
+
+def _kind(path: Path) -> str:
+    name = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            if len(names := archive.namelist()) != 1:
+                raise SophiaError(f"{path.name} holds {len(names)} files: unpack it, and name one")
+        name = Path(names[0])
+    require_choice("file type", name.suffix.lower(), _READERS)
+    return name.suffix.lower()
 
 
 @contextmanager
@@ -101,28 +112,47 @@ def _json_lines(path: Path, headers: set[str]) -> _Rows:
 
 def _json(path: Path, headers: set[str]) -> _Rows:
     """An array, an object around one, or JSON lines, which `datasets` and pandas write under this suffix too."""
+    with _text(path) as file:
+        lines = list(islice(filter(str.strip, iter(partial(file.readline, LONGEST_ROW), "")), 2))
+    if len(lines) == 2 and all(line.lstrip().startswith("{") for line in lines):
+        yield from _json_lines(path, headers)
+        return
+    if _is_array(path) and path.stat().st_size > _WHOLE:
+        rows = _streamed_array(path)
+    else:
+        with _text(path) as file:
+            value = json.load(file)
+        rows = iter(value if isinstance(value, list) else _unwrapped(value, headers))
+    yield from (_object(path, number, row) for number, row in enumerate(rows, 1))
+
+
+def _streamed_array(path: Path) -> Iterator[Any]:
+    """It takes strict JSON only, and Python's own reader also takes the NaN that Python writes."""
     import ijson
 
-    is_array = _is_array(path)
     with _text(path) as file:
-        chunks = iter(lambda: file.read(2**16).encode(), b"")
-        values = ijson.items(ijson.from_iter(chunks), "item" * is_array, use_float=True, multiple_values=True)
-        rows = values if is_array else (row for value in values for row in _unwrapped(value, headers))
-        yield from (_object(path, number, row) for number, row in enumerate(rows, 1))
+        yield from ijson.items(ijson.from_iter(iter(lambda: file.read(2**16).encode(), b"")), "item", use_float=True)
 
 
 def _unwrapped(value: Any, headers: set[str]) -> list[Any]:
-    if not isinstance(value, dict) or headers & set(map(column_key, value)):
+    """The rows of one object: a list in it, its values, or its columns as pandas writes them. Else it is one row."""
+    if not isinstance(value, dict):
         return [value]
-    lists = {
-        name: rows
-        for name, rows in value.items()
-        if name not in _NOT_ROWS and isinstance(rows, list) and rows and isinstance(rows[0], dict)
-    }
-    holding = {name: rows for name, rows in lists.items() if headers & set(map(column_key, rows[0]))} or lists
-    if len(holding) > 1:
-        raise ValueError(f"it has rows under each of {', '.join(holding)}, and must have one list of them")
-    return next(iter(holding.values()), [value])
+
+    def is_row(each: Any) -> bool:
+        return isinstance(each, dict) and bool(headers & set(map(column_key, each)))
+
+    lists = {name: rows for name, rows in value.items() if isinstance(rows, list) and rows and is_row(rows[0])}
+    if len(lists) > 1:
+        raise ValueError(f"it has rows under each of {', '.join(lists)}, and must have one list of them")
+    if lists or all(map(is_row, value.values())):
+        return next(iter(lists.values()), list(value.values()))
+    if {"columns", "data"} <= value.keys():
+        return [dict(zip(value["columns"], cells, strict=True)) for cells in value["data"]]
+    if is_row(value) and all(isinstance(each, dict | list) and not is_conversation(each) for each in value.values()):
+        columns = {name: each if isinstance(each, dict) else dict(enumerate(each)) for name, each in value.items()}
+        return [{name: each.get(key) for name, each in columns.items()} for key in next(iter(columns.values()))]
+    return [value]
 
 
 def _delimited(path: Path, headers: set[str]) -> _Rows:
@@ -136,10 +166,15 @@ def _delimited(path: Path, headers: set[str]) -> _Rows:
         return (True, len(rows[at])) if at is not None else (False, len(next(filter(None, rows), [])))
 
     delimiter = max(",;\t|", key=header_cells)
-    decimal = _decimal_mark((cell for row in csv.reader(head, delimiter=delimiter) for cell in row), delimiter)
+    first = list(csv.reader(head, delimiter=delimiter))
+    header_at = _header_at(first, headers)
+    decimals = {
+        column_key(name): _decimal_mark(cells, delimiter)
+        for name, *cells in zip_longest(*first[header_at:], fillvalue="")
+    }
     with _text(path) as file:
         rows = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=True)
-        yield from _table(path, rows, _header_at(csv.reader(head, delimiter=delimiter), headers), decimal)
+        yield from _table(path, rows, header_at, decimals)
 
 
 def _decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
@@ -153,6 +188,8 @@ def _decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
             for each in numbers
         )
     ]
+    if delimiter == "," and len(marks) > 1:  # then those commas make lists
+        return "."
     return marks[0] if len(marks) == 1 else None if marks or delimiter == ";" else "."
 
 
@@ -166,17 +203,17 @@ def _header_at(rows: Iterable[Sequence[Any]], headers: set[str]) -> int | None:
     return next(named, None)
 
 
-def _table(path: Path, rows: Iterable[Sequence[Any]], header_at: int | None, decimal: str | None) -> _Rows:
+def _table(path: Path, rows: Iterable[Sequence[Any]], header_at: int | None, decimals: dict[str, str | None]) -> _Rows:
     header: Sequence[Any] = ()
     for number, cells in enumerate(rows, 1):
         place, filled = (
             f"{path.name}, row {number}",
             [at for at, cell in enumerate(cells) if str(cell or "").strip() or cell == 0],
         )
-        row = None
+        row, words = None, [str(cells[at]) for at in filled if re.search(r"[^\W\d]{2}", str(cells[at]))]
         if not header:
             header = cells if filled and number > (header_at or 0) else ()
-        elif filled and _SUMMARY.fullmatch(str(cells[filled[0]])):
+        elif [bool(_SUMMARY.fullmatch(word)) for word in words] == [True]:
             logger.warning("%s is left out: it sums up the others", place)
         elif filled and list(cells) not in (
             list(header),
@@ -189,7 +226,7 @@ def _table(path: Path, rows: Iterable[Sequence[Any]], header_at: int | None, dec
                 raise Row(place, {}).fault(
                     column_key(max(names, key=names.count)), "two columns have this name: rename one"
                 )
-            row = Row(place, dict(zip(names, [*cells, *[None] * len(names)], strict=False)), decimal)
+            row = Row(place, dict(zip(names, [*cells, *[None] * len(names)], strict=False)), decimals)
         yield number, row
 
 
@@ -203,7 +240,12 @@ def _workbook(path: Path, headers: set[str]) -> _Rows:
             names = ", ".join(sheet.title for sheet in found)
             raise SophiaError(f"{path.name} has questions on each of the sheets {names}: put them on one")
         sheet = next(iter(found), sheets[0])
-        yield from _table(path, sheet.values, found.get(sheet), ".")
+        yield from _table(path, (list(map(_shown, cells)) for cells in sheet.rows), found.get(sheet), {})
+
+
+def _shown(cell: Any) -> Any:
+    percent = isinstance(cell.value, int | float) and "%" in cell.number_format
+    return f"{100 * cell.value:.15g}%" if percent else cell.value
 
 
 def _parquet(path: Path, headers: set[str]) -> _Rows:

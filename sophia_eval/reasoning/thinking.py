@@ -24,6 +24,7 @@ STYLES = (
     Delimiters("<seed:think>", "</seed:think>"),
     Delimiters("◁think▷", "◁/think▷"),  # Kimi
     Delimiters("<thought>", "</thought>"),  # EXAONE
+    Delimiters("<thinking>", "</thinking>"),
     Delimiters("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
 )
 
@@ -35,10 +36,12 @@ def candidates(delimiters: Delimiters | None) -> tuple[Delimiters, ...]:
 
 def complete(start: str | None, end: str | None, found: Delimiters | None = None) -> Delimiters:
     """The delimiters that a user gave. One that is left out comes from a known style, or from those `found`."""
+    if start is None and end and found and found.end.endswith(end):  # the last token of a longer one, as for gpt-oss
+        return found
     known = next((style for style in STYLES if start == style.start or end == style.end), found)
     end = known.end if end is None and known else end
-    if not end or not end.strip() or end == start:
-        raise SophiaError("thinking needs an end that is not blank and not its start: pass think_end_token")
+    if not end or not end.strip() or end in (start or (known.start if known else "")):
+        raise SophiaError("thinking needs an end that is not blank, nor a part of its start: pass think_end_token")
     return Delimiters((known.start if known else "") if start is None else start.strip(), end.strip())
 
 

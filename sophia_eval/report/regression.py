@@ -50,8 +50,6 @@ def compare(run: Scores, baseline: Scores, tolerances: Mapping[str, float] | Non
     allowed = {**TOLERANCES, **(tolerances or {})}
     if changed := unpaired(baseline, run, also=("recipe", "target", "prefixes")):
         raise SophiaError(f"the run and its baseline are not comparable ({changed}): run them alike")
-    if run.settings.grader != baseline.settings.grader:
-        del allowed["acc"]  # other verdicts would be no news of the steering
     pairs = [
         pair
         for new, old in ((run.replays, baseline.replays), (run.answers, baseline.answers))
@@ -133,11 +131,10 @@ def _row(finding: Finding) -> list[str]:
 _COLUMNS = ["Measure", "n", "Baseline", "Run", "Worse by", "Tolerance", "p", "Verdict"]
 
 
-def summary(findings: Sequence[Finding]) -> str:
+def summary(findings: Sequence[Finding], graders: tuple[int, int]) -> str:
     note = f"A loss fails when it passes its tolerance and p is at most {findings[0].level:.4f}." if findings else ""
-    names = {finding.name for finding in findings}
-    if "tokens" in names and "acc" not in names:
-        note += " Accuracy is left out, because different graders marked the two: make the baseline again."
+    if graders[0] != graders[1]:
+        note += f" Grader {graders[0]} marked the run and grader {graders[1]} the baseline: record the baseline again."
     rows = [_row(each) for each in findings]
     return markdown_table(Table(f"Steering check: {outcome(findings)[0]}", _COLUMNS, rows, note))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sophia_eval.bank.recipe_source import source_hash
 from sophia_eval.bank.recipes import Action, BaseRecipe, History, Unsupported, find_recipe
 from sophia_eval.bank.store import Bank
 from sophia_eval.errors import SophiaError
@@ -33,6 +34,10 @@ class Policy:
         self.layers = arm.layers or bank.layers
         self.seed = bank.seed if arm.seed is None else arm.seed
         self._patches: dict[int | None, Patch] = {}
+        if self.recipe.fitted.source not in (None, source_hash(self.recipe.fitted_by())):
+            raise SophiaError(
+                f"the code of recipe {self.recipe.name} has changed since it fitted this bank: build it again"
+            )
         if self.alpha is None:
             if arm.condition in PATCHED:
                 raise Unsupported(

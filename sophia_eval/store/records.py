@@ -74,10 +74,11 @@ class Scores:
         return Scores(run.settings, run.environment, answers, replays, run.answers)
 
     @staticmethod
-    def load(folder: Path) -> "Scores":
-        """From a run's folder, or a record's."""
+    def load(folder: Path, regrade: bool = False) -> "Scores":
+        """From a run's folder, or a record's. Only a run has the text to `regrade` by."""
         if not (folder / MANIFEST).exists():
-            return Scores.of(Run.load(folder))
+            run = Run.load(folder)
+            return Scores.of(run.regraded() if regrade and run.settings.grader != grading.VERSION else run)
         head, version = RECORD.read(folder / MANIFEST)
         tables = {}
         for name in _TABLES:

@@ -44,6 +44,7 @@ class RunSettings:
     recipe_source: str = ""  # the hash of the code of its recipes
     checkpoint: str = ""  # the fingerprint of the weights that ran. `model` is the bank's name for them
     delimiters: Delimiters | None = None
+    stopping: tuple[int, ...] = ()  # the context length, then the end-of-text tokens
     arms: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's settings, by its name
 
     @property

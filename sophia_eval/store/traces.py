@@ -54,12 +54,19 @@ class Origin:
     layers: tuple[int, ...] | None = None
     quantize: str | None = None
     delimiters: Delimiters | None = None
+    stopping: tuple[int, ...] | None = None  # the context length, then the end-of-text tokens
 
     def differences(self, new: "Origin") -> str:
         """What keeps traces of the new origin from joining these."""
         same_model = self.model and new.model and self.model.same(new.model)
         old = replace(self, model=new.model if same_model else self.model, delimiters=self.delimiters or new.delimiters)
-        return files.differences(asdict(old), asdict(new))
+        return files.differences(asdict(replace(old, stopping=self.stopping or new.stopping)), asdict(new))
+
+    def graded(self, trace: Trace, gold: str) -> Trace:
+        answer = None if trace.truncated else final_text(trace.response, self.delimiters, trace.thinking)
+        return replace(
+            trace, gold=gold, correct=grading.grade(self.dataset, answer or "", gold), grader=grading.VERSION
+        )
 
     def steps(self, trace: Trace) -> list[str]:
         spans = segment(trace.response, self.rules, trace.thinking, self.delimiters)
@@ -81,7 +88,7 @@ class TraceSet:
                 raise ValueError("its traces do not match their hash")
             self._count: int = min(seal["count"], limit or seal["count"])
         self.hash = digest(seal["hash"], self._count)
-        self._regraded: dict[int, bool] = {}
+        self._regraded: dict[int, bool | None] = {}
 
     def __len__(self) -> int:
         return self._count
@@ -92,8 +99,7 @@ class TraceSet:
         if trace.grader == grading.VERSION or trace.gold is None or trace.truncated:
             return trace
         if number not in self._regraded:
-            answer = final_text(trace.response, self.origin.delimiters, trace.thinking) or ""
-            self._regraded[number] = grading.grade(self.origin.dataset, answer, trace.gold)
+            self._regraded[number] = self.origin.graded(trace, trace.gold).correct
         return replace(trace, correct=self._regraded[number], grader=grading.VERSION)
 
     def __iter__(self) -> Iterator[Trace]:
@@ -125,6 +131,8 @@ class TraceWriter:
         return _read_trace(self.folder, number) if _trace_path(self.folder, number).exists() else None
 
     def __setitem__(self, number: int, trace: Trace) -> None:
+        if _trace_path(self.folder, number).exists():
+            files.remove(self.folder / _SEAL)
         files.write_json(_trace_path(self.folder, number), files.hashed(asdict(trace)))
 
     def seal(self, count: int) -> TraceSet:

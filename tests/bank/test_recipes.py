@@ -138,7 +138,8 @@ class KnownReplay:
         (40, {3: {"count": 4, "collapsed": True}, 2: {"count": 3, "correct": False}}, 1),
         (40, {3: {"count": 30, "tokens": 120}}, 2),
         (40, {alpha: {"count": 9, "collapsed": True} for alpha in (1, 2, 3)}, None),
-        (4, {}, None),
+        (20, {3: {"count": 1, "collapsed": True}, 2: {"count": 1, "tokens": 16384}}, 1),
+        (19, {}, None),
         (0, {}, None),
     ],
 )

@@ -78,3 +78,8 @@ def test_the_date_is_fixed_and_nothing_else_changes(name, date):
 def test_a_template_is_refused_for_a_stated_reason(source, reason):
     with pytest.raises(SophiaError, match=reason):
         tokenizer(source).checked()
+
+
+def test_the_last_token_of_a_long_delimiter_stands_for_all_of_it():
+    harmony = {"chat_template": TEMPLATES["gptoss"].read_text(encoding="utf-8")}
+    assert Tokenizer(WORDS, harmony, end="<|message|>").delimiters == shipped("gptoss").delimiters

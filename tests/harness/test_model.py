@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import tiny
+import torch
 from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.evaluator import evaluate
@@ -204,3 +205,21 @@ def test_a_stock_tasks_log_has_the_steps_and_its_template_a_fixed_date(tmp_path)
     ]["theirs"]
     assert sample["arguments"][0][0] == "2025<user>One?<model>"
     assert sample["doc"]["sophia"]["tokens"] == 9
+
+
+def test_a_model_that_its_owner_goes_on_training_is_decoded_as_it_is_now():
+    model, request = tiny.model(), [stock("One.", max_gen_toks=30)]
+    ours = SophiaLM(model.network, tokenizer=model.tokenizer.backend, condition="greedy")
+    before = ours.generate_until(request), ours.get_model_info()["sophia"]["model"]
+    model.network.load_state_dict(tiny.model(seed=3).network.state_dict())
+    fresh = SophiaLM(model.network, tokenizer=model.tokenizer.backend, condition="greedy")
+    assert ours.generate_until(request) == fresh.generate_until(request) != before[0]
+    assert ours.get_model_info()["sophia"]["model"] == fresh.get_model_info()["sophia"]["model"] != before[1]
+
+
+def test_the_sampling_baseline_follows_lm_evals_seed(pipeline):
+    def sampled(seed):
+        torch.manual_seed(seed)
+        return SophiaLM(pipeline.model, condition="sampling").generate_until([stock("One.", max_gen_toks=20)])
+
+    assert sampled(1) == sampled(1) != sampled(2)

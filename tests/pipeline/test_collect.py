@@ -12,6 +12,7 @@ from sophia_eval.bank.shelf import Shelf
 from sophia_eval.pipeline.collect import questions_to_fit
 from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.problems.questions import Columns
+from sophia_eval.store.traces import TraceSet
 
 
 def test_questions_of_the_test_split_are_left_out(tmp_path):
@@ -46,3 +47,13 @@ def test_a_shipped_bank_finds_its_questions_in_a_copy_like_the_hubs(data_dir, tm
             == [each.question[:20].split(".")[0] for each in theirs]
             != []
         )
+
+
+def test_a_corrected_gold_answer_reaches_the_traces(pipeline, cli, tmp_path):
+    (tmp_path / "gsm8k").mkdir()
+    for gold in ("1", "2"):
+        (tmp_path / "gsm8k" / "train.jsonl").write_text(json.dumps({"question": "One?", "answer": gold}))
+        assert (
+            cli(*pipeline.collect, "--dataset", "gsm8k", "--data-dir", tmp_path, "--out", tmp_path / "traces").code == 0
+        )
+        assert TraceSet(tmp_path / "traces")[0].gold == gold

@@ -30,7 +30,7 @@ def write_recipe(tmp_path, monkeypatch):
 def test_it_is_fitted_calibrated_stored_and_run_with_controls_and_a_hit_rate(pipeline, cli, tmp_path, write_recipe):
     write_recipe(late=SOURCE)
     traces, bank = tmp_path / "traces", tmp_path / "bank"
-    assert cli(*pipeline.collect, "--limit", 70, "--max-tokens", 70, "--out", traces).code == 0
+    assert cli(*pipeline.collect, "--limit", 150, "--max-tokens", 70, "--out", traces).code == 0
     built = cli("build", traces, "--model", pipeline.model, "--recipe", "late:Late", "--out", bank)
     assert "late: alpha" in built.out, built
     assert "whole development responses" in built.out
@@ -54,14 +54,17 @@ def test_it_is_fitted_calibrated_stored_and_run_with_controls_and_a_hit_rate(pip
     }
     assert len(run.replays) >= 4
     assert "name it to `build --recipe`" in cli(*arguments, "--out", tmp_path / "paper").error
+    write_recipe(late=SOURCE.replace("np.median", "np.mean"))
+    assert "has changed since it fitted" in cli(*arguments, "--recipe", "late:Late", "--out", tmp_path / "edited").error
 
 
 GATE = """
-import strictness
 from sophia_eval.bank.recipes import Recipe
 
 class Mine(Recipe):
     def fires(self, history, open):
+        import strictness
+
         return len(history.states) >= strictness.STEPS{}
 """
 

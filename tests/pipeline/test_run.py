@@ -122,3 +122,13 @@ def test_caches_know_the_precision(pipeline, cli, tmp_path):
         "features",
         "residuals",
     }
+
+
+def test_other_end_tokens_are_another_run(pipeline, cli, tmp_path):
+    model, stored = (
+        shutil.copytree(folder, tmp_path / name)
+        for name, folder in {"model": pipeline.model, "run": pipeline.run}.items()
+    )
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
+    assert "stopping: " in cli(*pipeline.evaluate, "--model", model, "--out", stored).error
+    assert "stopping: " in cli(*pipeline.collect, "--model", model, "--out", pipeline.traces).error

@@ -114,6 +114,8 @@ def test_workbooks_and_compressed_files(written, tmp_path):
     "row",
     [
         {"choices": {"label": list("ABCD"), "text": ["3", "5", "8", "9"]}, "answerKey": "C"},
+        {"options": [{"key": key, "value": value} for key, value in zip("DCBA", "9853", strict=True)], "answer": "C"},
+        {"option_0": 3, "option_1": 5, "option_2": 8, "option_3": 9, "answer": "C"},
         {"options": {"A": 3, "B": 5, "C": 8, "D": 9}, "answer": "c"},
         {"options": "['A. 3', 'B. 5', 'C. 8', 'D. 9']", "answer": "8"},
         {"Option 1": 3, "Option 2": 5, "Option 3": 8, "Option 4": 9, "correct_option": 2},
@@ -176,6 +178,9 @@ def test_one_stray_delimiter_cuts_off_no_other_row(imported):
         ({"response": "4", "stop_reason": "MAX_TOKENS"}, "4", True),
         ({"response": "4", "Truncated": "yes"}, "4", True),
         ({"response": "4", "truncated": "no", "thinking": True}, "4", False),
+        ({"response": "4", "details": {"finishReason": {"type": "length"}}}, "4", True),
+        ({"response": [{"role": "assistant", "content": "4"}], "context": [128006, 882]}, "4", False),
+        ({"choices": [{"text": "4", "finish_reason": "stop"}]}, "4", False),
         ({"response": None, "reasoning": "4?"}, "<think>4?", True),
         (
             {"response": {"choices": [{"message": {"content": "4", "reasoning": "Hm"}, "finish_reason": "length"}]}},
@@ -196,10 +201,30 @@ def test_one_stray_delimiter_cuts_off_no_other_row(imported):
 )
 def test_what_a_row_says_about_its_response(imported, written, row, response, cut_off):
     [trace] = imported(written("own.jsonl", json.dumps({"question": "?", "gold": 4, **row})))
-    assert (trace.response, trace.truncated, trace.correct) == (response, cut_off, not cut_off)
+    assert (trace.question, trace.response, trace.truncated, trace.correct) == ("?", response, cut_off, not cut_off)
 
 
 def test_two_columns_that_could_each_be_the_gold_must_agree(imported, written):
     path = written("own.jsonl", json.dumps({"question": "?", "response": "4", "answer": 4, "target": "5"}))
     assert "column 'answer': 'target' could also be the gold" in imported(path)
     assert imported(path, "--gold-column", "target")[0].correct is False
+
+
+def test_each_sample_keeps_its_own_ending_and_a_blank_gold_stays_blank(imported, written):
+    row = {"question": "?", "responses": ["4", "4"], "finish_reason": ["length", "stop"], "answer": 4, "gold": None}
+    assert [(each.truncated, each.correct) for each in imported(written("own.jsonl", json.dumps(row)))] == [
+        (True, None),
+        (False, None),
+    ]
+
+
+def test_a_topic_named_sum_is_no_total_and_pandas_layouts_are_read(written):
+    table = pd.DataFrame(
+        {"topic": ["Sum", "Count"], "question": ["Add 2 and 4.", "Sides of a square?"], "answer": [6, 4]}
+    )
+    layouts = {
+        "own.csv": table.to_csv(),
+        **{f"{kind}.json": table.to_json(orient=kind) for kind in ("columns", "split", "index")},
+    }
+    for name, content in layouts.items():
+        assert questions(written(name, content)) == [("Add 2 and 4.", "6"), ("Sides of a square?", "4")]

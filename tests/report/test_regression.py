@@ -91,11 +91,11 @@ def test_a_check_that_cannot_be_made_still_writes_its_junit_file(check, tmp_path
     assert "not comparable" in ElementTree.parse(tmp_path / "junit.xml").find("testcase/error").get("message")
 
 
-def test_another_graders_verdicts_are_not_compared(check):
-    stricter = replace(GOOD, answers=tuple(replace(answer, correct=False) for answer in GOOD.answers))
-    assert check(stricter).code == 1
-    result = check(stricter, replace(GOOD, settings=replace(GOOD.settings, grader=0)))
-    assert (result.code, "Accuracy is left out" in result.out) == (0, True)
+def test_a_record_from_another_grader_still_guards_accuracy(cli, tmp_path):
+    Scores.of(replace(GOOD, settings=replace(GOOD.settings, grader=1))).save(tmp_path / "baseline")
+    replace(GOOD, answers=tuple(replace(answer, correct=False) for answer in GOOD.answers)).save(tmp_path / "run")
+    result = cli("check", tmp_path / "run", "--baseline", tmp_path / "baseline")
+    assert (result.code, "acc" in failures(result), "grader 1 the baseline" in result.out) == (1, True, True)
 
 
 def test_false_alarms_are_rare_even_when_every_response_changes():

@@ -67,6 +67,7 @@ class Runner:
         self.model = model
         self._compiled = torch.compile(model.network, dynamic=True) if compile else None
         self._twins = {} if compile else linear.packed_copies(model.network)
+        self._packed_at = model.version
         self._layers: list[LayerShape] | None = None
         try:
             with torch.inference_mode(), model.evaluating():
@@ -90,6 +91,9 @@ class Runner:
     @contextmanager
     def session(self, residuals: Residuals, lengths: list[int], share: float, eager: bool = False) -> Iterator[Session]:
         """`lengths` are the most that may be cached at once, and `share` is the part of free memory to stay within."""
+        if self._twins and self._packed_at != self.model.version:
+            self._twins.clear()
+            self._twins, self._packed_at = linear.packed_copies(self.model.network), self.model.version
         with ExitStack() as scope:
             scope.enter_context(self.model.evaluating())
             scope.enter_context(linear.lent(self._twins))
