@@ -160,7 +160,8 @@ class SteeredGenerator:
             self.check(bank)
         limits = [min(each.max_tokens, self.model.context - len(each.prompt)) for each in requests]
         budgets = [limit - len(each.prefix) for limit, each in zip(limits, requests, strict=True) for _ in each.arms]
-        with Progress(label, budgets) as progress:
+        given = sum(len(each.prompt) + len(each.prefix) for each in requests)  # reading them takes time too
+        with Progress(label, budgets, given=given) as progress:
             for result in self.backend.generate(requests, progress.advance):
                 progress.end(limits[result.request] - result.generation.tokens)
                 yield result

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from transformers import (
     AutoTokenizer,
     GenerationConfig,
 )
+from transformers.utils import cached_file
 
 from sophia_eval.engine.checkpoint import Checkpoint
 from sophia_eval.engine.model import Model
@@ -132,9 +134,16 @@ def auto_class(config: Any) -> Any:
 
 
 def read_tokenizer(name: str, **hub: Any) -> Any:
-    """With mistral-common installed, transformers would pick a tokenizer that knows no chat template."""
+    """With mistral-common installed, transformers would pick a tokenizer that has no template. We ask it for one."""
     with loading(name):
-        return AutoTokenizer.from_pretrained(name, mistral_format=False, **hub)
+        backend = AutoTokenizer.from_pretrained(name, mistral_format=False, **hub)
+        if not backend.chat_template and find_spec("mistral_common"):
+            options = {"revision": hub.get("revision"), "_raise_exceptions_for_missing_entries": False}
+            if tekken := cached_file(name, "tekken.json", **options):
+                from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
+
+                backend.chat_template = convert_tokenizer_to_chat_template(tekken)
+    return backend
 
 
 def load_tokenizer(name: str, options: LoadOptions) -> Tokenizer:

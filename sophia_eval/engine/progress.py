@@ -8,11 +8,14 @@ _FORMAT = "{l_bar}{bar}| {n_fmt} of about {total_fmt} tokens{postfix} [{elapsed}
 
 
 class Progress:
-    """`budgets` are the most tokens that each item can take. Once some have ended, the total is estimated from them."""
+    """`budgets` are the most tokens that each item can take, besides those `given`.
 
-    def __init__(self, label: str | None, budgets: Sequence[int], items: str = "responses") -> None:
+    Once some have ended, the total is estimated from them.
+    """
+
+    def __init__(self, label: str | None, budgets: Sequence[int], items: str = "responses", given: int = 0) -> None:
         self._items, self._count, self._ended = items, len(budgets), 0
-        self._most = sum(budgets)
+        self._most = sum(budgets) + given
         self._bar = tqdm(
             desc=label,
             total=self._most,

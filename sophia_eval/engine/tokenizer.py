@@ -40,6 +40,10 @@ class Tokenizer:
         if all(text is not None for text in self._given):
             return complete(*self._given)
         found = (self.template and self.template.delimiters()) or style_among(set(self.backend.get_added_vocab()))
+        if found and found.start == "[THINK]" and not self.template:
+            raise SophiaError(
+                "this Mistral model ships no chat template: `pip install mistral-common`, which makes one"
+            )
         if any(self._given):
             return complete(*self._given, found)
         if not found and self.template and (sign := self.template.sign_of_thinking()):

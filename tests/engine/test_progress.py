@@ -1,4 +1,9 @@
+import tiny
+
+from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.progress import Progress
+from sophia_eval.steering.arms import Arm
+from sophia_eval.steering.request import Request
 
 
 def test_the_bar_counts_tokens_and_estimates_their_total_from_what_has_ended(capsys):
@@ -11,3 +16,10 @@ def test_the_bar_counts_tokens_and_estimates_their_total_from_what_has_ended(cap
     assert any("1.20k of about 10.0k tokens, 0/10 responses" in line for line in lines)
     assert "1.20k of about 3.00k tokens, 4/10 responses" in lines[-1]
     assert "tokens/s" in lines[-1]
+
+
+def test_every_token_that_is_read_or_written_is_counted_once():
+    model, counted = tiny.model(), []
+    requests = [Request(model.tokenizer.chat(text), 20, (Arm(), Arm("penalty"))) for text in ("?", "x" * 900)]
+    results = list(SteeredGenerator(model).backend.generate(requests, counted.append))
+    assert sum(counted) == sum(len(each.prompt) for each in requests) + sum(each.generation.tokens for each in results)

@@ -80,6 +80,11 @@ def test_a_template_is_refused_for_a_stated_reason(source, reason):
         tokenizer(source).checked()
 
 
+def test_magistral_without_a_template_is_not_asked_bare():
+    with pytest.raises(SophiaError, match="pip install mistral-common"):
+        Tokenizer(tiny.tokenizer(["[THINK]", "[/THINK]"], template=None)).checked()
+
+
 def test_the_last_token_of_a_long_delimiter_stands_for_all_of_it():
     harmony = {"chat_template": TEMPLATES["gptoss"].read_text(encoding="utf-8")}
     assert Tokenizer(WORDS, harmony, end="<|message|>").delimiters == shipped("gptoss").delimiters

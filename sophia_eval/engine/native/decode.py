@@ -85,7 +85,7 @@ class NativeBackend:
                 with torch.inference_mode():
                     while waiting and len(lines) < self._batch_size:
                         lines.append(Line(Rollout(*waiting.popleft(), setup), session, reader, read))
-                    _run_model(lines, session)
+                    advance(_run_model(lines, session))
                     lines = _choose_tokens(lines, advance)
                     lines = _decide(lines, reader)
                     results = [result for line in lines if line.rollout.ending for result in line.close()]
@@ -93,11 +93,10 @@ class NativeBackend:
                 yield from results
 
 
-def _run_model(lines: list[Line], session: Session) -> None:
-    """One pass. Lines that are still reading their prompt, or waiting for memory, get no logits."""
+def _run_model(lines: list[Line], session: Session) -> int:
+    """One pass, and how many tokens of prompts it read. Lines that have more to read, or wait, get no logits."""
     owners = {line.sequence: line for line in lines}
-    for output in session.step(list(owners), logits=True):
-        owners[output.sequence].take(output)
+    return sum(owners[output.sequence].take(output) for output in session.step(list(owners), logits=True))
 
 
 def _choose_tokens(lines: list[Line], advance: Advance) -> list[Line]:

@@ -35,12 +35,17 @@ class Line:
         self._session, self._embedder, self._layers_read = session, embedder, layers_read
         self._pooler = SpanPooler(len(request.prompt), unit=True) if layers_read else None
         self._needs: list[Need] = []
+        self._given_read = 0
         self._note(rollout.needs())
 
-    def take(self, output: PassOutput) -> None:
+    def take(self, output: PassOutput) -> int:
+        """Returns how many more of the given tokens are now read."""
         if self._pooler and output.residuals is not None:
             self._pooler.feed(output.start, output.residuals)
         self.logits = None if self.sequence.unread else output.values
+        request, before = self.rollout.request, self._given_read
+        self._given_read = max(before, min(self.sequence.cached, len(request.prompt) + len(request.prefix)))
+        return self._given_read - before
 
     def part(self, keys: Items[Key]) -> list[tuple[Key, "Line"]]:
         """Fork the arms whose keys differ. This line keeps the first."""
