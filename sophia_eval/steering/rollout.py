@@ -26,6 +26,14 @@ from sophia_eval.steering.turn import Decision, Draw, Need, Setup
 
 
 class Rollout:
+    """The response to one request, for those of its arms that have not yet parted. `tests/wordy.py` drives one.
+
+    Args:
+        number: The request's place, which its results carry.
+        request: The prompt, the arms and the bank.
+        setup: What all rollouts of one model share.
+    """
+
     def __init__(self, number: int, request: Request, setup: Setup) -> None:
         self.number = number
         self.request = request

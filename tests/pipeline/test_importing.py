@@ -5,7 +5,6 @@ import json
 import pandas as pd
 import pytest
 
-from sophia_eval.problems import tabular
 from sophia_eval.store.traces import TraceSet
 
 ROWS = [
@@ -106,9 +105,9 @@ def test_an_ambiguous_file_is_refused_and_nothing_is_written(bring, tmp_path, na
     assert not (tmp_path / "traces").exists()
 
 
-@pytest.mark.parametrize("limit", ["LONGEST_ROW", "LARGEST_FILE"])
+@pytest.mark.parametrize("limit", ["json_rows.LONGEST_ROW", "tabular.LARGEST_FILE"])
 def test_the_size_limits(bring, monkeypatch, limit):
-    monkeypatch.setattr(tabular, limit, 50)
+    monkeypatch.setattr(f"sophia_eval.problems.{limit}", 50)
     assert "than the limit" in bring("a.jsonl", lines(ROWS)).error
 
 

@@ -1,0 +1,120 @@
+"""Handing each recipe the traces, and putting what they fit into one bank."""
+
+from dataclasses import replace
+from typing import Any
+
+from sophia_eval.bank.prefixes import read_trace
+from sophia_eval.bank.recipe_source import source_hash
+from sophia_eval.bank.recipes import Unsupported, find_recipe
+from sophia_eval.bank.splits import ROLES, Observed, Splits, with_caps
+from sophia_eval.bank.store import Bank, HeldOut
+from sophia_eval.engine.generator import SteeredGenerator
+from sophia_eval.errors import SophiaError
+from sophia_eval.pipeline import activations
+from sophia_eval.pipeline.replay import DevelopmentReplay
+from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.identity import loose_key
+from sophia_eval.problems.questions import FILE_SPLIT
+from sophia_eval.reasoning.states import Array
+from sophia_eval.store.cache import ArrayCache
+from sophia_eval.store.traces import TraceSet
+
+
+def fit_bank(
+    draft: Bank,
+    traces: TraceSet,
+    target: SteeredGenerator,
+    features: ArrayCache | None,
+    residuals: ArrayCache,
+    asked: dict[str, Any],
+) -> Bank:
+    """`draft` lacks only its rules, recipes and held-out responses. `asked` is what `build` was asked."""
+    # In the order of their keys, so that the same questions give the same bank from any copy of a dataset.
+    observed = sorted(
+        (_observe(traces, number, features, residuals, len(draft.layers)) for number in range(len(traces))),
+        key=lambda each: each.key,
+    )
+    fit, development, held_out = (
+        [each for each in observed if each.key in keys] for keys in (set(draft.questions[role]) for role in ROLES)
+    )
+    draft = replace(draft, rules=with_caps(traces.origin.rules, fit))
+    for each in (*development, *held_out):  # gates are replayed on these, so their pieces must know the caps
+        each.pieces = activations.transcript(
+            traces[each.number], traces.origin, target.model.tokenizer, draft.rules
+        ).pieces
+    splits = Splits(fit, development, held_out, asked)
+    wrong = [
+        (each, kept)
+        for each in splits.held_out
+        if not each.correct and (kept := _held_out(each, traces, target, draft, asked))
+    ]
+
+    recipes, unsupported = {}, {}
+    for spec in asked["recipes"]:
+        kind = find_recipe(spec)
+        try:
+            fitted = kind.fit(splits, DevelopmentReplay(spec, draft, traces, splits.development, target))
+        except Unsupported as reason:
+            unsupported[kind.name] = str(reason)
+            continue
+        recipe = kind(replace(draft, recipes={kind.name: fitted}))
+        readings = tuple(tuple(read_trace(recipe, each)[: len(kept.pieces)]) for each, kept in wrong)
+        recipes[kind.name] = replace(fitted, source=source_hash(kind) if ":" in spec else None, readings=readings)
+    if not recipes:
+        raise SophiaError("; ".join(f"{name}: {why}" for name, why in unsupported.items()))
+    return replace(
+        draft,
+        recipes=recipes,
+        unsupported=unsupported,
+        held_out=tuple(kept for _, kept in wrong),
+        settings=asked,
+        windowed=sum(
+            int(cache[each.number]["windows"][0]) > 1 for cache in (features, residuals) if cache for each in observed
+        ),
+    )
+
+
+def _observe(
+    traces: TraceSet, number: int, features: ArrayCache | None, residuals: ArrayCache, layers: int
+) -> Observed:
+    def step_features() -> Array:
+        if features is None:
+            raise SophiaError(
+                "a recipe asked for features that it did not declare: add Signal.FEATURE to its `signals`"
+            )
+        return features[number]["features"]
+
+    trace, pieces = traces[number], activations.stored_pieces(residuals[number])
+    return Observed(
+        number=number,
+        key=loose_key(trace.question),
+        correct=trace.correct,
+        truncated=trace.truncated,
+        thinking=trace.thinking,
+        tokens=len(trace.tokens) if trace.tokens else pieces[-1].known_at,
+        pieces=pieces,
+        steps=traces.origin.steps(trace),
+        features=step_features,
+        probes=lambda: residuals[number]["means"][:, 0],
+        firsts=lambda: residuals[number]["firsts"][:, -layers:],
+        means=lambda: residuals[number]["means"][:, -layers:],
+    )
+
+
+def _held_out(
+    seen: Observed, traces: TraceSet, target: SteeredGenerator, draft: Bank, asked: dict[str, Any]
+) -> HeldOut | None:
+    """As far as another step can still be decoded after it."""
+    trace, model = traces[seen.number], target.model
+    head = len(model.tokenizer.chat(find_benchmark(draft.dataset).prompt(trace.question)))
+    limit = min(seen.pieces[-1].known_at - 1, model.context - head - draft.rules.longest_step)
+    if not (pieces := tuple(piece for piece in seen.pieces if piece.known_at <= limit)):
+        return None
+    kept = HeldOut(seen.number, trace.hash, trace.split, trace.index, seen.key, pieces)
+    if trace.split == FILE_SPLIT and not asked["include_text"]:
+        return kept
+    return replace(
+        kept,
+        tokens=tuple(activations.token_ids(trace, model.tokenizer)[: pieces[-1].known_at]),
+        question=trace.question if trace.split == FILE_SPLIT else None,
+    )
