@@ -10,6 +10,7 @@ from sophia_eval.reasoning.thinking import Delimiters
 
 Decode = Callable[[Sequence[int]], str]
 _PATIENCE = 64  # tokens to wait for one that ends on a whole character
+_JUST_WRITTEN = 64  # tokens in which a loop of very short steps is looked for
 _LOOK_BACK = 4  # pieces of one step in which a longer loop is looked for
 
 
@@ -113,7 +114,7 @@ class Transcript:
         start, step = self._piece_start(), len(self.spans)
         end, rules = max(start, token), self.segmenter.rules
         recent = max(self._step_start, end - _LOOK_BACK * rules.piece(self.segmenter.thinking))
-        overran = any(rules.collapsed(self.tokens[first:end]) for first in {start, recent})
+        overran = any(rules.collapsed(self.tokens[first:end]) for first in {start, recent, max(end - _JUST_WRITTEN, 0)})
         if closes:
             self._step_start = end
         else:

@@ -131,6 +131,7 @@ def test_a_long_step_overruns_only_past_its_cap():
 def test_collapsed_text_overruns_under_any_cap():
     assert overruns("Yes. Correct. " * 8 + "Wait,") == [True]
     assert overruns(VARIED[:256] + "Yes. Correct. " * 19 + VARIED[:300]) == [False, True, True]
+    assert overruns("Hmm.\n" * 9) == [False] * 6 + [True] * 2  # each step is too short to show it
     assert overruns(VARIED[:150] * 7) == [False, False, True, True]  # a loop too long for one piece to show
 
 
