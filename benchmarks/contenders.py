@@ -20,18 +20,13 @@ Work = Callable[[], list[tuple[str, int]]]
 
 
 def prepare(name: str, options: Namespace) -> tuple[Model, Work]:
-    """`name` is `kind[@weights][:batch size][*multiple of the questions]`. The weights are `int8` or `float32`."""
+    """`name` is `kind[:batch size][*multiple of the questions]`."""
     name, _, multiple = name.partition("*")
     kind, _, size = name.partition(":")
-    kind, _, weights = kind.partition("@")
     count = options.questions * int(multiple or 1)
     model = (
-        random_model(options.random)
-        if options.random
-        else _load(options.model, "float32" if kind in _PEERS else weights)
+        random_model(options.random) if options.random else (load_plainly if kind in _PEERS else load)(options.model)
     )
-    if options.full_length:
-        model.end_tokens = frozenset()
     questions = (
         random_questions(count) if options.random else [each.question for each in GSM8K.problems("test")[:count]]
     )
@@ -41,11 +36,9 @@ def prepare(name: str, options: Namespace) -> tuple[Model, Work]:
     return model, _PEERS[kind](model, prompts, options.tokens, size)
 
 
-def _load(name: str, weights: str) -> Model:
-    """With `float32`, as transformers loads it, which on a CPU is what peers get."""
-    options = LoadOptions(quantize="int8" if weights == "int8" else None).settled()
-    if weights != "float32":
-        return load(name, options)
+def load_plainly(name: str) -> Model:
+    """As transformers loads it, which on a CPU is all in float32."""
+    options = LoadOptions().settled()
     network = AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype, device_map=options.device)
     return Model(network, load_tokenizer(name, options), name)
 

@@ -106,7 +106,7 @@ def table(results: dict[str, dict | str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "contenders", nargs="*", help="such as hf:64, greedy, greedy@int8, greedy*10 or greedy+random+negative+sophia"
+        "contenders", nargs="*", help="such as hf:64, greedy, greedy*10 or greedy+random+negative+sophia"
     )
     parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--bank", help="default: the one that ships")
@@ -114,7 +114,6 @@ def main() -> None:
     parser.add_argument("--random", choices=SHAPES, help="random weights of this shape, and fixed output lengths")
     parser.add_argument("--questions", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--full-length", action="store_true", help="our rows go on past the end of their text")
     parser.add_argument("--compile", action="store_true", help="our decode step through torch.compile")
     parser.add_argument(
         "--patience", type=float, default=3, help="stop a peer at this multiple of the fastest peer's time"
