@@ -10,6 +10,7 @@ from sophia_eval.bank import calibration, prefixes
 from sophia_eval.bank.calibration import Outcome, Trial
 from sophia_eval.bank.presets import choose_layers, preset
 from sophia_eval.bank.recipes import Reading, Recipe, finish, paper
+from sophia_eval.bank.shelf import Shelf
 from sophia_eval.bank.splits import ROLES, Observed, split_questions, with_caps
 from sophia_eval.bank.store import HeldOut
 from sophia_eval.reasoning.states import States
@@ -160,3 +161,11 @@ def test_the_gentlest_alpha_that_ends_as_many_as_any(ended, collapses, alpha):
     }
     replay = KnownReplay([replace(SOUND, truncated=True)] * 20, changes)
     assert calibration.gentlest_that_ends(replay, None, (1, 2, 3))["alpha"] == alpha
+
+
+@pytest.mark.parametrize("model", ["SmolLM2-1.7B-Instruct", "SmolLM3-3B"])
+def test_a_shipped_default_did_no_harm_on_whole_responses(model):
+    fitted = Shelf(None, model)["gsm8k"].recipes["paper"]
+    ladder = fitted.summary["calibration"]["ladder"]
+    assert ladder[str(fitted.alpha)]["collapsed"] <= ladder["greedy"]["collapsed"]
+    assert fitted.summary["calibration"]["responses"] >= calibration.FEWEST_RESPONSES
