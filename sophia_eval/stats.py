@@ -58,19 +58,26 @@ def paired(
     return mean(changes, questions, (-largest, largest), (-size, size))
 
 
-def chance_of_loss(losses: Sequence[float], questions: Questions = None) -> float:
-    """The one-sided p-value of a paired loss this large, by flipping the sign of each question's own."""
-    sums = _by_question(losses, questions)[0]
-    changed = sums[np.abs(sums) > 1e-12]
-    if len(changed) < 2:
-        return 0.5 if changed.sum() > 0 else 1.0
+def chances_of_loss(tests: Sequence[tuple[Sequence[float], Sequence[Hashable]]]) -> list[float]:
+    """For each test's paired losses and their questions: the chance that, by luck, any test shows one so clear.
+
+    This is Westfall and Young's adjustment. It flips the signs of a question's losses in all the tests together,
+    so measures that move as one are not paid for twice.
+    """
+    columns = {each: at for at, each in enumerate(dict.fromkeys(each for _, questions in tests for each in questions))}
+    sums = np.array([np.bincount([columns[each] for each in asked], losses, len(columns)) for losses, asked in tests])
+    scaled = sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-9)
     rng = np.random.default_rng(0)
 
-    def flipped(size: tuple[int, ...]) -> _Floats:
-        return changed * rng.choice([-1.0, 1.0], size)
+    def clearest(signs: _Floats, axis: int) -> _Floats:
+        return (signs @ scaled.T).max(-1)
 
-    test = stats.monte_carlo_test(changed, flipped, np.sum, n_resamples=_RESAMPLES, alternative="greater", batch=500)
-    return float(test.pvalue)
+    def signs(size: tuple[int, ...]) -> _Floats:
+        return rng.choice([-1.0, 1.0], size)
+
+    options = {"n_resamples": _RESAMPLES, "alternative": "greater", "batch": 500}
+    by_luck = stats.monte_carlo_test(np.ones(len(columns)), signs, clearest, **options).null_distribution
+    return [float(((by_luck >= seen - 1e-9).sum() + 1) / (_RESAMPLES + 1)) for seen in scaled.sum(1)]
 
 
 def bootstrap_mean(values: Sequence[float]) -> Estimate:

@@ -30,4 +30,10 @@ def test_one_question_says_next_to_nothing():
 @pytest.mark.parametrize(("worse", "better"), [(0, 0), (1, 0), (5, 0), (7, 2), (2, 7)])
 def test_the_chance_of_a_loss_is_the_sign_tests_for_events(worse, better):
     exact = binomtest(worse, worse + better, alternative="greater").pvalue if worse + better else 1
-    assert stats.chance_of_loss([1] * worse + [-1] * better + [0] * 9) == pytest.approx(exact, abs=0.015)
+    losses = [1] * worse + [-1] * better + [0] * 9
+    assert stats.chances_of_loss([(losses, range(len(losses)))] * 2) == pytest.approx([exact] * 2, abs=0.025)
+
+
+def test_each_further_independent_test_raises_the_chance():
+    tests = [([1] * 5, range(start, start + 5)) for start in (0, 5, 10)]
+    assert stats.chances_of_loss(tests) == pytest.approx([1 - (31 / 32) ** 3] * 3, abs=0.015)

@@ -20,13 +20,13 @@ from sophia_eval.report.measures import (
     unpaired,
 )
 from sophia_eval.report.tables import Table
-from sophia_eval.stats import Estimate, chance_of_loss
+from sophia_eval.stats import Estimate, chances_of_loss
 from sophia_eval.store.records import AnswerScore, Scores
 
 # How much worse a mean may get. For tokens it is a share of the baseline's mean.
 TOLERANCES = {"hit_rate": 0.05, "overran": 0.05, "acc": 0.02, "tokens": 0.05, "truncated": 0.05}
 FEWEST_SAMPLES = 20
-FALSE_ALARMS = 0.05
+FALSE_ALARMS = 0.04  # over all the tests of a check, with room to spare below 5%
 _HIGHER_IS_BETTER = ("hit_rate", "acc")
 _EXIT_CODES = {"regression": 1, "too few": 3, "pass": 0}  # the first that occurs decides
 
@@ -39,8 +39,7 @@ class Finding:
     run: float
     loss: Estimate  # paired; above zero is worse
     tolerance: float
-    chance: float  # of such a loss, if the run were no worse
-    level: float  # that the chance must not pass, for the check to fail
+    chance: float  # of so clear a loss in any measure, if the run were no worse
     verdict: Literal["pass", "regression", "too few"]
 
 
@@ -55,9 +54,13 @@ def compare(run: Scores, baseline: Scores, tolerances: Mapping[str, float] | Non
         for new, old in ((run.replays, baseline.replays), (run.answers, baseline.answers))
         for pair in _pairs(new, old, allowed)
     ]
-    # Each measure is tested twice, and all tests together may raise one false alarm in twenty.
-    level = FALSE_ALARMS / max(2 * len(pairs), 1)
-    return [finding for pair in pairs for finding in _judge(pair, allowed[pair.name], level, run.settings.max_tokens)]
+    tests = [((now - before).tolist(), pair.questions) for pair in pairs for now, before in pair.contrasts]
+    chances = chances_of_loss(tests) if tests else []
+    return [
+        finding
+        for at, pair in enumerate(pairs)
+        for finding in _judge(pair, allowed[pair.name], chances[2 * at : 2 * at + 2], run.settings.max_tokens)
+    ]
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,11 @@ class _Pair:
     random_now: Array
     before: Array
     random_before: Array
+
+    @property
+    def contrasts(self) -> list[tuple[Array, Array]]:
+        """Now and before: the measure itself, and how far it trails its random control."""
+        return [(self.now, self.before), (self.now - self.random_now, self.before - self.random_before)]
 
 
 def _pairs(new: Sequence[Sample], old: Sequence[Sample], names: Collection[str]) -> Iterator[_Pair]:
@@ -86,22 +94,22 @@ def _sign(name: str) -> int:
     return -1 if name in _HIGHER_IS_BETTER else 1
 
 
-def _judge(pair: _Pair, tolerance: float, level: float, budget: int) -> Iterator[Finding]:
+def _judge(pair: _Pair, tolerance: float, chances: Sequence[float], budget: int) -> Iterator[Finding]:
     def gap(worse: Array, better: Array) -> Estimate:
         return difference(pair.name, worse.tolist(), better.tolist(), pair.questions, budget)
 
-    def finding(name: str, now: Array, before: Array, sign: int, may_fail: bool = True) -> Finding:
-        loss, chance = gap(now, before), chance_of_loss((now - before).tolist(), pair.questions)
-        verdict = _verdict(may_fail and loss.value > tolerance and chance <= level, len(now) >= FEWEST_SAMPLES)
-        return Finding(name, len(now), sign * before.mean(), sign * now.mean(), loss, tolerance, chance, level, verdict)
+    def finding(name: str, test: int, sign: int, may_fail: bool = True) -> Finding:
+        (now, before), chance = pair.contrasts[test], chances[test]
+        loss = gap(now, before)
+        verdict = _verdict(may_fail and loss.value > tolerance and chance <= FALSE_ALARMS, len(now) >= FEWEST_SAMPLES)
+        return Finding(
+            name, len(now), sign * before.mean() + 0.0, sign * now.mean() + 0.0, loss, tolerance, chance, verdict
+        )
 
     tolerance *= pair.before.mean() if pair.name == "tokens" else 1
-    yield finding(pair.name, pair.now, pair.before, _sign(pair.name))
+    yield finding(pair.name, 0, _sign(pair.name))
     if gap(pair.random_before, pair.before).low > 0:
-        lost = gap(pair.random_now, pair.now).low <= 0
-        yield finding(
-            f"{pair.name}: lead over random", pair.now - pair.random_now, pair.before - pair.random_before, -1, lost
-        )
+        yield finding(f"{pair.name}: lead over random", 1, -1, may_fail=gap(pair.random_now, pair.now).low <= 0)
 
 
 def _verdict(failed: bool, enough: bool) -> Literal["pass", "regression", "too few"]:
@@ -132,7 +140,9 @@ _COLUMNS = ["Measure", "n", "Baseline", "Run", "Worse by", "Tolerance", "p", "Ve
 
 
 def summary(findings: Sequence[Finding], graders: tuple[int, int]) -> str:
-    note = f"A loss fails when it passes its tolerance and p is at most {findings[0].level:.4f}." if findings else ""
+    note = (
+        f"A loss fails when it passes its tolerance, and p, which allows for all measures, is at most {FALSE_ALARMS}."
+    )
     if graders[0] != graders[1]:
         note += f" Grader {graders[0]} marked the run and grader {graders[1]} the baseline: record the baseline again."
     rows = [_row(each) for each in findings]
