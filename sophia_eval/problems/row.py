@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from decimal import Decimal
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from sophia_eval.errors import SophiaError
@@ -13,6 +13,7 @@ LONGEST_ROW = 2**24  # characters
 _INPUTS = ("doc", "request", "arguments", "config", "params", "events")  # these say nothing of a response
 
 
+@lru_cache(maxsize=4096, typed=True)
 def column_key(name: object) -> str:
     """Case, and a space or hyphen for an underscore, make no other column."""
     return "_".join(str(name).replace("-", " ").casefold().split())
