@@ -189,6 +189,7 @@ def make_parser() -> _Parser:
     add("--recipe", action="append", choices=("paper", "finish", "global"), help="may be repeated (default: paper)")
     add("--embedder", help="default: each model's preset")
     add("--traces", type=_at_least(1), help="for each bank (default: as many as the paper)")
+    add("--alpha", type=finite_number, help="for every run (default: each bank's)")
     add("--limit", type=_at_least(0), help="test questions (default: all; 0: the hit rate alone)")
     add("--max-tokens", type=_at_least(1), help="the budget of a response")
     add("--data-dir", help="read <dataset>/<split>.jsonl here, not from the hub (also SOPHIA_DATA_DIR)")

@@ -35,7 +35,7 @@ def commands(arguments: Namespace) -> Iterator[list[str]]:
             for recipe in arguments.recipe or ("paper",):
                 run, entry = cell / recipe, board / Path(model).name / f"{dataset}-{recipe}"
                 steering = _options(bank=bank, embedder=arguments.embedder, recipe=recipe, limit=arguments.limit)
-                yield ["run", *asked, *steering, *_options(out=run), *loading]
+                yield ["run", *asked, *steering, *_options(alpha=arguments.alpha, out=run), *loading]
                 yield ["record", str(run), *_options(out=entry)]
                 yield ["leaderboard", str(board)]
 

@@ -49,12 +49,15 @@ def test_the_default_is_the_papers_grid_with_its_settings(cli, tmp_path):
 @pytest.mark.parametrize(("kind", "delimiters", "opened", "datasets"), STAND_INS.values(), ids=STAND_INS)
 def test_a_models_cells_reach_the_leaderboard(cli, benchmarks, tmp_path, kind, delimiters, opened, datasets):
     words = tiny.tokenizer(delimiters, tiny.TEMPLATE + delimiters[0] * opened)
-    result = cli(
+    command = (
         *("grid", "--model", tiny.save(tiny.model(kind, 0, words), tmp_path / "model")),
         *("--embedder", tiny.save(tiny.model("qwen3", seed=9), tmp_path / "embedder")),
         *(word for dataset in datasets for word in ("--dataset", dataset)),
         *("--data-dir", benchmarks, "--traces", 60, "--limit", 2, "--max-tokens", 80, "--out", tmp_path / "out"),
     )
+    stopped = cli(*command)  # 60 traces leave too few development responses to calibrate on
+    assert stopped.code == 2 and "--alpha" in stopped.error
+    result = cli(*command, "--alpha", 0.05)
     assert result.code == 0, result.error
     entries = read_entries(tmp_path / "out" / "leaderboard")
     assert set(entries) == {f"model/{dataset}-paper" for dataset in datasets}
