@@ -61,21 +61,23 @@ class Replay(Protocol):
 
 def strongest_safe(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> dict[str, Any]:
     """Go down the ladder to the first alpha that does no harm. Gives the calibration's summary, with its `alpha`."""
+    count = replay.count(fitted)
     trials: list[Trial] = []
-    for alpha in sorted(ladder, reverse=True) if replay.count(fitted) >= FEWEST_RESPONSES else ():
+    for alpha in sorted(ladder, reverse=True) if count >= FEWEST_RESPONSES else ():
         trials += replay(fitted, [alpha])
         if not trials[-1].harms:
             break
-    return _summary(next((trial.alpha for trial in trials if not trial.harms), None), replay.count(fitted), trials)
+    return _summary(next((trial.alpha for trial in trials if not trial.harms), None), count, trials)
 
 
 def gentlest_that_ends(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> dict[str, Any]:
     """Of the alphas that do no harm, the smallest that ends about as many responses cleanly as any."""
-    trials = replay(fitted, ladder) if replay.count(fitted) >= FEWEST_RESPONSES else []
+    count = replay.count(fitted)
+    trials = replay(fitted, ladder) if count >= FEWEST_RESPONSES else []
     safe = [trial for trial in trials if not trial.harms]
     enough = 0.95 * max((trial.clean_endings for trial in safe), default=0)
     chosen = min((trial.alpha for trial in safe if trial.clean_endings >= enough), default=None)
-    return _summary(chosen, replay.count(fitted), trials)
+    return _summary(chosen, count, trials)
 
 
 def describe(calibration: dict[str, Any]) -> str:
