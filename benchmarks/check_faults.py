@@ -16,7 +16,8 @@ from tabulate import tabulate
 from sophia_eval import cli
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.engine.generator import Steering
-from sophia_eval.pipeline.run import Plan, run
+from sophia_eval.pipeline.plan import Plan
+from sophia_eval.pipeline.run import run
 from sophia_eval.report import regression
 from sophia_eval.store.records import Scores
 

@@ -12,8 +12,8 @@ from synthetic import random_bank, random_model, random_questions
 from tabulate import tabulate
 
 from sophia_eval.engine.generator import SteeredGenerator, Steering
+from sophia_eval.engine.line import Line
 from sophia_eval.engine.native.attention import Pass
-from sophia_eval.engine.native.line import Line
 
 # The controller is all that a row does between passes: text, segmentation, pooling, gate and patch.
 PARTS = {

@@ -10,7 +10,7 @@ import sys
 _WATCHED = {
     "lm_eval.models": "register_model",
     "lm_eval.tasks.manager": "register_tasks",
-    "lm_eval.evaluator": "log_steps",
+    "lm_eval.evaluator": "wrap_evaluate",
 }
 
 

@@ -1,2 +1,3 @@
 include: _answers.yaml.inc
 task: sophia_aqua
+dataset_name: aqua

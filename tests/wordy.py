@@ -17,11 +17,12 @@ LETTERS = "abc"
 
 
 class Words:
-    def __init__(self, delimiters=None):
+    def __init__(self, delimiters=None, pattern=r" ?\w+|\W"):
+        self.pattern = pattern
         self.delimiters, self.hidden, self.words = delimiters, {END: "<end>"}, [""]
 
     def encode(self, text):
-        words = re.findall(r" ?\w+|\W", text)
+        words = re.findall(self.pattern, text)
         self.words += [word for word in dict.fromkeys(words) if word not in self.words]
         return [self.words.index(word) for word in words]
 
@@ -52,9 +53,9 @@ def vector(text):
     return np.eye(3)[LETTERS.index((re.findall(r"\b[abc]\b", text) or "c")[0])]
 
 
-def recite(text, arm, prompt="?", max_tokens=200, delimiters=None, **options):
+def recite(text, arm, prompt="?", max_tokens=200, delimiters=None, words=None, probability=1.0, **options):
     """The response of a model that writes `text` come what may, and the tokens that it chose patched or under a ban."""
-    words = Words(delimiters)
+    words = words or Words(delimiters)
     script = iter([*words.encode(text), END])
     request = Request(words.encode(prompt), max_tokens, (arm,), **{"bank": bank()} | options)
     rollout, patched, banned, decision = Rollout(0, request, Setup(words, frozenset([END]), 999)), [], [], None
@@ -63,11 +64,14 @@ def recite(text, arm, prompt="?", max_tokens=200, delimiters=None, **options):
         ends = [0, *(piece.end for piece in rollout.pieces)]
         return {need: vector(need.text or words.decode(rollout.tokens[ends[need.piece] : need.end])) for need in needs}
 
+    if rollout.replaying:
+        [decision] = rollout.decide(signals(rollout.needs()))
+        rollout.apply(decision)
     while not rollout.ending:
         token = rollout.forced[0] if rollout.forced else next(script)
         patched += [token] * bool(decision and decision.patch)
         banned += [token] * bool(rollout.draws()[0].banned)
-        [decision] = rollout.decide(signals(rollout.push(token)))
+        [decision] = rollout.decide(signals(rollout.push(token, probability)))
         if needs := rollout.apply(decision):
             rollout.decide(signals(needs))
     return rollout.results()[0].generation, words.decode(patched), words.decode(banned)

@@ -46,6 +46,10 @@ class Trial:
         return [name for name, (cost, *bounds) in limits.items() if cost > max(bounds)]
 
     @property
+    def tokens(self) -> int:
+        return sum(each.tokens for each in self.steered)
+
+    @property
     def clean_endings(self) -> int:
         return sum(not (each.truncated or each.collapsed) for each in self.steered)
 
@@ -78,6 +82,19 @@ def gentlest_that_ends(replay: Replay, fitted: Fitted, ladder: Sequence[float]) 
     enough = 0.95 * max((trial.clean_endings for trial in safe), default=0)
     chosen = min((trial.alpha for trial in safe if trial.clean_endings >= enough), default=None)
     return _summary(chosen, count, trials)
+
+
+def shortest_safe(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> dict[str, Any]:
+    """Go up the ladder for as long as that saves tokens and does no harm."""
+    count = replay.count(fitted)
+    trials: list[Trial] = []
+    best: Trial | None = None
+    for alpha in sorted(ladder) if count >= FEWEST_RESPONSES else ():
+        trials += replay(fitted, [alpha])
+        if trials[-1].harms or (best and trials[-1].tokens >= best.tokens):
+            break
+        best = trials[-1]
+    return _summary(best.alpha if best else None, count, trials)
 
 
 def describe(calibration: dict[str, Any]) -> str:

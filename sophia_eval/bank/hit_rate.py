@@ -39,7 +39,9 @@ def replayable(
     @cache
     def index(split: str) -> QuestionIndex:
         public = split in ("train", "validation", "test")
-        return QuestionIndex(find_benchmark(bank.dataset).problems(split, data_dir) if public else (), bank.key)
+        benchmark = find_benchmark(bank.dataset)
+        problems = benchmark.problems(split, data_dir) if public else ()
+        return QuestionIndex(problems, lambda question: bank.key(benchmark.bare(question)))
 
     def question(prefix: Prefix) -> str:
         if not (found := index(prefix.split).find(prefix.question_hash, prefix.index)):

@@ -2,22 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
-from typing import TypeVar
 
 from sophia_eval.bank.recipes import BaseRecipe, History, Signal
 from sophia_eval.bank.splits import Observed
 from sophia_eval.bank.store import HeldOut, Prefix, Reading
 from sophia_eval.hashing import digest
 from sophia_eval.reasoning.transcript import Piece
-
-T = TypeVar("T")
+from sophia_eval.store.shards import interleave
 
 
 def read_trace(recipe: BaseRecipe, trace: Observed) -> list[Reading]:
     """What the recipe would have read in each piece while the trace was decoded."""
-    features = trace.features() if Signal.FEATURE in recipe.signals else None
-    probes = trace.probes() if Signal.PROBE in recipe.signals else None
+    features = trace.features() if Signal.FEATURE in recipe.reads else None
+    probes = trace.probes() if Signal.PROBE in recipe.reads else None
     readings, memory = [], History().memory
     for at, piece in enumerate(trace.pieces):
         signals = {} if probes is None else {Signal.PROBE: probes[at]}
@@ -59,7 +56,7 @@ def choose(recipe: BaseRecipe, held_out: Sequence[HeldOut], most: int | None = N
     if stored is None:
         count = bank.settings["prefixes"] * (1 if recipe.states else 2)
         groups = [_spread(group, bank.seed)[:count] for group in groups]
-    return _interleave(group[:most] for group in groups)
+    return interleave([group[:most] for group in groups])
 
 
 def fires_at_all_prefixes(recipe: BaseRecipe) -> bool:
@@ -68,13 +65,9 @@ def fires_at_all_prefixes(recipe: BaseRecipe) -> bool:
     return own_gate or recipe.fitted.prefixes is None
 
 
-def _interleave(groups: Iterable[Sequence[T]]) -> list[T]:
-    return [item for turn in zip_longest(*groups) for item in turn if item is not None]
-
-
 def _spread(prefixes: Iterable[Prefix], seed: int) -> list[Prefix]:
     """A seeded order that takes one from every question before a second from any."""
     by_question: dict[str, dict[int, Prefix]] = defaultdict(dict)
     for prefix in sorted(prefixes, key=lambda each: digest(seed, each.question_hash, each.step - 1)):
         by_question[prefix.question_hash].setdefault(prefix.step, prefix)
-    return _interleave(list(steps.values()) for steps in by_question.values())
+    return interleave([list(steps.values()) for steps in by_question.values()])

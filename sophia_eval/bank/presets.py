@@ -43,6 +43,12 @@ def parse_layers(spec: str | int) -> tuple[int, ...]:
     return tuple(sorted(layers))
 
 
+def layers_text(layers: tuple[int, ...]) -> str:
+    """As `parse_layers` reads them."""
+    unbroken = len(layers) > 1 and len(layers) == layers[-1] - layers[0] + 1
+    return f"{layers[0]}-{layers[-1]}" if unbroken else "+".join(map(str, layers))
+
+
 def choose_layers(model: str, depth: int, spec: str | int | None) -> tuple[int, ...]:
     """The layers to patch: those asked for, else the paper's for this model, else the upper half."""
     spec = preset(model).layers if spec is None else spec

@@ -5,26 +5,33 @@ from pathlib import Path
 
 from sophia_eval.bank.store import MANIFEST, Bank
 from sophia_eval.errors import SophiaError
-from sophia_eval.problems.benchmark import BENCHMARKS
+from sophia_eval.problems.benchmark import BENCHMARKS, TASK_PREFIX, Benchmark
 from sophia_eval.reasoning.thinking import Delimiters
 from sophia_eval.store.files import package_data
 from sophia_eval.store.identity import ModelId
 
 
 class Shelf:
-    """One bank, a folder of them by dataset name, or with no path those that ship for a model of this last name.
+    """One bank or control vector, a folder of banks, or with no path those that ship for a model of this last name.
 
     Names decide nothing more: a mirror has another owner, and `check_weights` tells whether it is the same model.
     """
 
     def __init__(self, path: str | Path | None, model: str) -> None:
         self._model = model
-        folder = package_data("bank") / Path(model).name if path is None else Path(str(path))
-        inner = [folder / dataset for dataset in BENCHMARKS if (folder / dataset / MANIFEST).exists()]
+        shipped = package_data("bank") / Path(model).name
+        folder = shipped if path is None else Path(str(path))
+        if path in BENCHMARKS and not folder.exists() and (shipped / folder).exists():
+            folder = shipped / folder
+        inner = [] if (folder / MANIFEST).exists() else sorted(each.parent for each in folder.glob(f"*/{MANIFEST}"))
         self.single = path is not None and not inner
         if strays := [each for each in inner if each.resolve().parent != folder.resolve()]:
             raise SophiaError(f"{strays[0]} is a link out of its folder: name the bank itself")
-        self.banks = {bank.dataset: bank for bank in map(Bank.load, [folder] if self.single else inner)}
+        read = _control_vector if folder.suffix == ".gguf" else Bank.load
+        banks = list(map(read, [folder] if self.single else inner))
+        self.banks = {bank.dataset: bank for bank in sorted(banks, key=_usual_order)}
+        if len(self.banks) < len(banks):
+            raise SophiaError(f"{folder} holds two banks for one dataset: name the one that you mean")
 
     @property
     def delimiters(self) -> Delimiters | None:
@@ -37,17 +44,56 @@ class Shelf:
 
     def missing(self, dataset: str) -> SophiaError:
         found = f"the bank is for {', '.join(self.banks)}, not" if self.single else f"{self._model} has no bank for"
+        task = f" --task {dataset.removeprefix(TASK_PREFIX)}" * dataset.startswith(TASK_PREFIX)
         return SophiaError(
-            f"{found} {dataset}: run `sophia-eval collect --model {self._model} --dataset {dataset} --out traces`, "
-            "then `sophia-eval build traces --out my-bank`, and pass bank=my-bank"
+            f"{found} {dataset}: run `sophia-eval collect --model {self._model}{task or f' --dataset {dataset}'} "
+            f"--out traces`, then `sophia-eval build traces{task} --out my-bank`, and pass bank=my-bank"
+            + ". Or allow another bank, with transfer=True or --transfer"
+            * bool(self.banks)
         )
 
-    def for_task(self, task: str) -> Bank:
-        """For a task that is not ours: the one bank given, or else the one that the task's name points to."""
+    def only(self) -> Bank:
+        if not self.banks:
+            raise self.missing("DATASET")
+        if len(self.banks) > 1:
+            raise SophiaError(f"there are banks for {', '.join(self.banks)}: choose one with bank= or --bank")
+        return next(iter(self.banks.values()))
+
+    def find(self, benchmark: Benchmark, transfer: bool = False) -> Bank:
+        """Its own bank. With `transfer`, the only one will do."""
+        own = self.banks.get(benchmark.dataset) or self.banks.get("")
+        return own or (self.only() if transfer else self[benchmark.dataset])
+
+    def for_task(self, task: str, transfer: bool = False) -> Bank:
+        """For a task that is not ours: its own bank, or that of the dataset in its name, or the one bank given."""
         named = next((dataset for dataset in BENCHMARKS if dataset in task.split("_")), None)
-        if named is None and not self.single:
+        if own := self.banks.get(TASK_PREFIX + task):
+            return own
+        if named:
+            return self.find(BENCHMARKS[named], transfer)
+        if not (self.single or transfer):
             raise SophiaError(f"cannot tell which bank suits the task {task}: pass bank= with one bank's folder")
-        return self[named or next(iter(self.banks))]
+        return self.only()
+
+
+def _control_vector(path: Path) -> Bank:
+    from sophia_eval.bank.control_vectors import read  # gguf is slow to import
+
+    return read(path)
+
+
+def _usual_order(bank: Bank) -> int:
+    return [*BENCHMARKS, bank.dataset].index(bank.dataset)
+
+
+def check_shape(bank: Bank, depth: int, width: int) -> None:
+    """All that can be checked of a control vector."""
+    found = next(iter(bank.vectors.values())).shape[1]
+    if found != width or bank.layers[-1] >= depth:
+        raise SophiaError(
+            f"{bank.target.name} is {found} wide and reaches layer {bank.layers[-1]}, but this model is {width} wide "
+            f"with layers 0-{depth - 1}: use the model that it was made for"
+        )
 
 
 def check_weights(role: str, built_for: ModelId | None, found: ModelId) -> None:
@@ -61,8 +107,11 @@ def check_weights(role: str, built_for: ModelId | None, found: ModelId) -> None:
 
 
 def check_prompt(bank: Bank, prompt: str) -> None:
-    if bank.prompt != prompt:
-        raise SophiaError("the bank was built with another prompt or chat template: use that one, or build it again")
+    if bank.prompt != prompt and not bank.portable:
+        raise SophiaError(
+            "the bank was built with another prompt or chat template: use that one, or build it again, "
+            "or pass transfer=True or --transfer"
+        )
 
 
 def check_delimiters(bank: Bank, found: Delimiters | None) -> None:

@@ -31,6 +31,7 @@ class Observed:
     probes: Callable[[], Array]  # [piece, width]: the mean unit residual at the probe layer
     firsts: Callable[[], Array]  # [piece, layer, width]: the residual at the first token, on the patched layers
     means: Callable[[], Array]  # [piece, layer, width]: the mean unit residual there
+    first_right_step: Callable[[], int]  # of a right trace: the first that, read alone, gives the gold answer
 
     @property
     def repeats(self) -> list[bool]:
@@ -45,6 +46,10 @@ class Splits:
     development: Sequence[Observed]
     held_out: Sequence[Observed]
     options: Mapping[str, Any] = field(default_factory=dict)  # the flags of `build`, such as `seed` and `alpha`
+    layers: tuple[int, ...] = ()  # those that the bank's vectors cover
+    depth: int = 0  # how many the model has
+    # Reads traces again, for each paragraph's text and the residual [layer, width] at the blank line before it.
+    paragraphs: Callable[[Sequence[Observed]], Iterable[tuple[str, Array]]] = lambda traces: ()
 
 
 def split_questions(keys: Iterable[str], seed: int) -> dict[str, tuple[str, ...]]:

@@ -74,7 +74,7 @@ class Prefix:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """A held-out response that was not right, up to its last marker. Any gate can be replayed over it."""
+    """A held-out response, up to its last marker. Any gate can be replayed over it."""
 
     number: NonNegativeInt  # among the bank's traces
     trace: str  # that trace's hash
@@ -166,6 +166,11 @@ class Bank:
     def vectors(self) -> dict[str, np.ndarray]:
         """Every recipe's directions, by name."""
         return {name: vector for fitted in self.recipes.values() for name, vector in fitted.vectors.items()}
+
+    @property
+    def portable(self) -> bool:
+        """It was read from a control vector, and belongs to no weights, dataset or prompt."""
+        return not self.target.fingerprint
 
     def key(self, question: str) -> str:
         return loose_key(question) if self.question_keys == "loose" else stem_key(question)

@@ -1,17 +1,19 @@
 """What each command does. Each imports its own needs, so that `--help` and `report` never wait for torch."""
 
+import json
 import sys
 from argparse import Namespace
 from dataclasses import fields
+from itertools import product
 from typing import Any, TypeVar
 
 from sophia_eval.bank.presets import DEMO_MODEL
-from sophia_eval.errors import SophiaError
-from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.errors import SophiaError, first_line
+from sophia_eval.problems.benchmark import BENCHMARKS, Benchmark, find_benchmark
 from sophia_eval.problems.questions import Columns
 from sophia_eval.reasoning.thinking import complete
-from sophia_eval.steering.conditions import BASELINES, CONDITIONS
-from sophia_eval.store import files
+from sophia_eval.steering.conditions import BASELINES, CONDITIONS, USUAL_BASELINES, parse_condition
+from sophia_eval.store import files, launches, runs
 from sophia_eval.store.records import Scores
 from sophia_eval.store.runs import Run
 from sophia_eval.store.traces import TraceSet
@@ -31,16 +33,62 @@ def _summarise(traces: TraceSet) -> None:
     print(f"{len(traces)} traces in {traces.folder}: {correct} of {graded} correct, {cut_off} cut off")
 
 
-def _print_tables(*runs: Run) -> None:
-    from sophia_eval.report.formats import FORMATS
+def _print_tables(*made: Run | None) -> None:
+    """Under a launcher, only the first process has a run."""
+    from sophia_eval.report import formats
 
-    print(FORMATS["markdown"]([Scores.of(run) for run in runs]))
+    if all(made):
+        print(formats.text([Scores.of(run) for run in made if run], "markdown"))
+
+
+def _pairs(text: str | None) -> dict[str, Any]:
+    """`name=value,...`, or JSON, as lm-eval reads it."""
+    if not text:
+        return {}
+    from lm_eval.utils import simple_parse_args_string
+
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else simple_parse_args_string(text)
+    except ValueError as error:
+        raise SophiaError(f"cannot read {text!r} ({first_line(error)}): write name=value,name=value") from error
+
+
+def _generation(text: str | None) -> tuple[int | None, tuple[str, ...] | None, dict[str, Any] | None]:
+    if not text:
+        return None, None, None
+    from sophia_eval.harness.arguments import parse_request
+
+    return parse_request(_pairs(text))
+
+
+def _load_options(arguments: Namespace) -> Any:
+    from sophia_eval.engine.load import LoadOptions
+
+    return _take(LoadOptions, arguments, engine_args=_pairs(getattr(arguments, "engine_args", None)))
+
+
+def _task(arguments: Namespace) -> Benchmark | None:
+    given = arguments.num_fewshot, arguments.system_instruction, arguments.metric
+    if arguments.task is None:
+        if given != (None, None, None):
+            raise SophiaError("--num-fewshot, --system-instruction and --metric are for a task: pass --task")
+        return None
+    from sophia_eval.harness.benchmark import open_task
+
+    return open_task(arguments.task, *given)
+
+
+def _benchmark(arguments: Namespace) -> Benchmark:
+    if (arguments.dataset is None) == (arguments.task is None):
+        raise SophiaError("say which questions to use, with one of --dataset and --task")
+    return _task(arguments) or find_benchmark(arguments.dataset)
 
 
 def demo(arguments: Namespace) -> None:
     """Run four conditions on the synthetic starter questions with a small model, and print the tables."""
     from sophia_eval.engine.generator import Steering
-    from sophia_eval.pipeline.run import Plan, run
+    from sophia_eval.pipeline.plan import Plan
+    from sophia_eval.pipeline.run import run
 
     plans = [
         Plan(DEMO_MODEL, "starter", steering=Steering(recipe), limit=12, prefixes=count)
@@ -52,17 +100,17 @@ def demo(arguments: Namespace) -> None:
 def collect(arguments: Namespace) -> None:
     """Generate greedy traces, grade them and cache them."""
     from sophia_eval.bank.store import Bank
-    from sophia_eval.engine.load import LoadOptions
     from sophia_eval.pipeline.collect import collect, questions_to_fit
 
-    benchmark, bank = find_benchmark(arguments.dataset), arguments.questions_of and Bank.load(arguments.questions_of)
+    benchmark, bank = _benchmark(arguments), arguments.questions_of and Bank.load(arguments.questions_of)
     problems = questions_to_fit(benchmark, arguments.data_dir, arguments.questions, Columns.of(vars(arguments)), bank)
     traces = collect(
         arguments.model,
-        _take(LoadOptions, arguments),
+        _load_options(arguments),
         problems,
         arguments.out,
-        max_tokens=arguments.max_tokens or benchmark.budget,
+        max_tokens=arguments.max_tokens,
+        shard=arguments.shard,
         limit=None if bank else arguments.limit,
         layers=arguments.layers,
         batch_size=arguments.batch_size,
@@ -86,11 +134,11 @@ def import_(arguments: Namespace) -> None:
 def build(arguments: Namespace) -> None:
     """Fit states and vectors on cached traces, choose held-out prefixes, and calibrate alpha."""
     from sophia_eval.bank.recipes import BUILT_BY_DEFAULT
-    from sophia_eval.engine.load import LoadOptions
     from sophia_eval.pipeline.build import BuildSettings, build, describe
 
+    _task(arguments)
     settings = _take(BuildSettings, arguments, recipes=tuple(arguments.recipe or BUILT_BY_DEFAULT))
-    options = _take(LoadOptions, arguments)
+    options = _load_options(arguments)
     bank = build(arguments.traces, arguments.out, settings, options, arguments.batch_size, arguments.overwrite)
     print(describe(bank, settings.recipes))
 
@@ -98,37 +146,73 @@ def build(arguments: Namespace) -> None:
 def run(arguments: Namespace) -> None:
     """Answer the questions and replay the prefixes under every condition, and print the tables."""
     from sophia_eval.engine.generator import Steering
-    from sophia_eval.engine.load import LoadOptions
-    from sophia_eval.pipeline.run import Plan, run
+    from sophia_eval.pipeline.plan import Plan
+    from sophia_eval.pipeline.run import run
 
-    wanted = () if arguments.baselines is None else arguments.baselines or BASELINES
-    conditions = CONDITIONS + tuple(name for name in BASELINES if name in wanted)
-    steering, options = _take(Steering, arguments), _take(LoadOptions, arguments)
-    plan = _take(
-        Plan, arguments, steering=steering, options=options, columns=Columns.of(vars(arguments)), conditions=conditions
+    recipes = arguments.recipe or ["gguf" if str(arguments.bank).endswith(".gguf") else "paper"]
+    first, *others = (
+        _take(Steering, arguments, recipe=recipe, alpha=alpha, layers=layers)
+        for recipe, layers, alpha in product(recipes, arguments.layers or [None], arguments.alpha or [None])
     )
-    _print_tables(run(plan, arguments.out, arguments.overwrite))
+    wanted = () if arguments.baselines is None else dict.fromkeys(arguments.baselines or USUAL_BASELINES)
+    if strays := [name for name in wanted if parse_condition(name)[0] not in BASELINES]:
+        raise SophiaError(f"{strays[0]} is no baseline: name it to --conditions")
+    baselines = sorted(wanted, key=lambda name: BASELINES.index(parse_condition(name)[0]))
+    budget, stop, sampling = _generation(arguments.gen_kwargs)
+    plan = _take(
+        Plan,
+        arguments,
+        dataset=_benchmark(arguments).name,
+        steering=first,
+        variants=others,
+        conditions=(*(name for name in CONDITIONS if name in ("greedy", *arguments.conditions)), *baselines),
+        max_tokens=arguments.max_tokens or budget,
+        stop=stop,
+        sampling=sampling,
+        options=_load_options(arguments),
+        columns=Columns.of(vars(arguments)),
+    )
+    made = run(plan, arguments.out, arguments.overwrite)
+    if made and plan.shard:
+        print(f"Shard {plan.shard} is in {arguments.out}. When all are done, join them with `sophia-eval merge`.")
+    else:
+        _print_tables(made)
+
+
+def merge(arguments: Namespace) -> None:
+    """Join the shards of a run, of a record or of a set of traces."""
+    from sophia_eval.pipeline.merge import merge
+
+    print(f"{arguments.out}: {merge(arguments.parts, arguments.out, arguments.overwrite)}")
 
 
 def report(arguments: Namespace) -> None:
-    """Print the accuracy, token and hit-rate tables of stored runs."""
-    from sophia_eval.report.formats import FORMATS
+    """Print the accuracy, token and hit-rate tables of stored runs, or draw a figure of them."""
+    from sophia_eval.report import formats
 
-    text = FORMATS[arguments.format]([Scores.load(folder) for folder in arguments.runs]).encode(errors="replace")
-    if arguments.out:
-        files.write_bytes(arguments.out, text)
+    found = launches.load_all(arguments.runs)
+    if arguments.plot:
+        made = formats.figure(found, arguments.plot, arguments.out.suffix[1:] if arguments.out else "")
     else:
-        sys.stdout.buffer.write(text)
+        made = formats.text(found, arguments.format, arguments.compare).encode(errors="replace")
+    if arguments.out:
+        files.write_bytes(arguments.out, made)
+    else:
+        sys.stdout.buffer.write(made)
 
 
 def record(arguments: Namespace) -> None:
     """Store a run's scores without its text, as a leaderboard's entry or a baseline for check."""
-    Scores.load(arguments.run).save(arguments.out, arguments.overwrite)
+    ours = (arguments.run / runs.RESULTS).exists()
+    scores = Scores.load(arguments.run, part=True) if ours else launches.load_one(arguments.run, arguments.dataset)
+    scores.save(arguments.out, arguments.overwrite)
 
 
 def regrade(arguments: Namespace) -> None:
     """Mark a stored run's responses with this release's grader, without decoding, and store it as a new run."""
     old = Run.load(arguments.run)
+    if old.settings.dataset not in BENCHMARKS:
+        raise SophiaError(f"{old.settings.dataset} was marked by its own task: repeat the run to mark it again")
     new = old.regraded()
     files.require_empty(arguments.out)
     new.save(arguments.out)
@@ -148,13 +232,15 @@ def check(arguments: Namespace) -> int:
     from sophia_eval.report import regression
 
     try:
-        run, baseline = (Scores.load(folder, regrade=True) for folder in (arguments.run, arguments.baseline))
-        findings = regression.compare(run, baseline, dict(arguments.tolerance))
+        run, baseline = (
+            launches.load_one(folder, arguments.dataset, regrade=True) for folder in (arguments.run, arguments.baseline)
+        )
+        findings = regression.compare(run, baseline, dict(arguments.tolerance), arguments.other_weights)
     except SophiaError as error:
         if arguments.junit:
             files.write_bytes(arguments.junit, regression.junit_error(str(error)))
         raise
-    print(regression.summary(findings, (run.settings.grader, baseline.settings.grader)))
+    print(regression.summary(findings, run, baseline))
     if arguments.junit:
         files.write_bytes(arguments.junit, regression.junit(findings))
     return regression.outcome(findings)[1]
@@ -162,17 +248,16 @@ def check(arguments: Namespace) -> int:
 
 def analyze(arguments: Namespace) -> None:
     """Write the paper's analysis of some traces as a page, as JSON and as figures."""
-    from sophia_eval.engine.load import LoadOptions
     from sophia_eval.pipeline.analyze import AnalysisSettings, analyze
 
-    settings, options = _take(AnalysisSettings, arguments), _take(LoadOptions, arguments)
+    settings, options = _take(AnalysisSettings, arguments), _load_options(arguments)
     found = analyze(arguments.traces, arguments.out, settings, options, arguments.overwrite)
     print(f"{found['traces']} traces, {found['windowed']} of them read in windows: {arguments.out / 'index.html'}")
 
 
 def export(arguments: Namespace) -> None:
     """Write one of a bank's vectors as a GGUF control vector."""
-    from sophia_eval.bank.export import export
+    from sophia_eval.bank.control_vectors import export
     from sophia_eval.bank.store import Bank
 
     export(Bank.load(arguments.bank), arguments.vector, arguments.out, arguments.overwrite)

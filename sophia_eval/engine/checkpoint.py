@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -84,10 +84,10 @@ def fingerprint_as_loaded(network: Any) -> str:
     return _fingerprint(_hashes(_as_saved(network)), network.config)
 
 
-def sample_fingerprint(decoder: Any) -> str:
+def sample_fingerprint(weights: Iterable[Tensor]) -> str:
     """The fingerprint of format 1: 61 weights of each of the decoder's tensors, in any order."""
     hashes = set()
-    for tensor in decoder.parameters():
+    for tensor in weights:
         if not tensor.is_meta:
             sample = tensor.detach().flatten()[:: max(tensor.numel() // 61, 1)].cpu().bfloat16().float()
             hashes.add(hashlib.sha256(torch.where(sample.abs() < 1e-3, 0, sample).numpy().tobytes()).digest())

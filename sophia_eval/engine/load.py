@@ -1,14 +1,15 @@
 """Loading a model and its tokenizer."""
 
 import logging
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from accelerate import PartialState
+from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -22,14 +23,17 @@ from transformers import (
 from transformers.utils import cached_file
 
 from sophia_eval.engine.checkpoint import Checkpoint
-from sophia_eval.engine.model import Model
+from sophia_eval.engine.model import Model, Served, context_length, served_context
 from sophia_eval.engine.native.compact import compact
 from sophia_eval.engine.native.kernels import has_int8
 from sophia_eval.engine.tokenizer import Tokenizer
+from sophia_eval.engine.vllm import options as vllm_options
 from sophia_eval.errors import SophiaError, first_line, require_choice
 from sophia_eval.reasoning.thinking import Delimiters
 
 logger = logging.getLogger(__name__)
+
+ENGINES = ("native", "vllm")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class LoadOptions:
         revision, parallelize, trust_remote_code: As for `lm_eval --model hf`.
         quantize: `int8` for integer linear layers on a CPU.
         think_start_token, think_end_token: Text or a token id, for a model whose delimiters cannot be found.
+        engine: `native`, or `vllm`.
+        engine_args: For vLLM, as for `lm_eval --model vllm`.
 
     Example:
         >>> options = LoadOptions(device="cpu", quantize="int8")
@@ -55,11 +61,14 @@ class LoadOptions:
     quantize: str | None = None
     think_start_token: str | int | None = None
     think_end_token: str | int | None = None
+    engine: str = "native"
+    engine_args: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def settled(self) -> "LoadOptions":
         """With the device and dtype that will be used."""
+        self._check_engine()
         gpu = torch.cuda.is_available() and not self.quantize
-        device = self.device or (str(PartialState().device) if gpu else "cpu")
+        device = self.device or (f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if gpu else "cpu")
         # bfloat16 is the faster on a GPU that has it, and the slower on most CPUs.
         fast = device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False)
         settled = replace(self, device=device, dtype=self.dtype or ("bfloat16" if fast else "float32"))
@@ -68,6 +77,23 @@ class LoadOptions:
             if not (settled.float32_on_cpu and has_int8()):
                 raise SophiaError("quantize=int8 runs on an x86 CPU, in float32: leave it out, or the device and dtype")
         return settled
+
+    def _check_engine(self) -> None:
+        require_choice("engine", self.engine, ENGINES)
+        if self.engine == "native":
+            if self.engine_args:
+                raise SophiaError(f"{min(self.engine_args)} is an argument of vLLM: pass engine=vllm or --engine vllm")
+            return
+        if self.quantize or self.parallelize:
+            raise SophiaError("under vLLM, use quantization and tensor_parallel_size for quantize and parallelize")
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            raise SophiaError("vLLM starts its own processes: launch one, and use tensor_parallel_size or --shard")
+        vllm_options.check(self.engine_args)
+
+    @property
+    def precision(self) -> str | None:
+        """What changes a model's outputs besides its dtype. Results are labelled with it."""
+        return self.quantize or vllm_options.precision(self.engine_args)
 
     @property
     def float32_on_cpu(self) -> bool:
@@ -108,6 +134,10 @@ def read_config(name: str, options: LoadOptions) -> Any:
     if config.is_encoder_decoder:
         raise SophiaError(f"{name} is an encoder-decoder model ({config.model_type}): use a decoder-only one")
     return config
+
+
+def read_context(name: str, options: LoadOptions) -> int:
+    return served_context(context_length(read_config(name, options)), options.engine_args)
 
 
 def read_generation_config(name: str, options: LoadOptions) -> Any:
@@ -157,6 +187,8 @@ def load(name: str, options: LoadOptions | None = None, is_target: bool = True, 
     config, tokenizer = read_config(name, options), load_tokenizer(name, options)
     if is_target:
         tokenizer.checked()
+    if is_target and options.engine == "vllm":
+        return served(name, options, config, tokenizer)
 
     def read(dtype: Any) -> Any:
         return auto_class(config).from_pretrained(
@@ -171,6 +203,25 @@ def load(name: str, options: LoadOptions | None = None, is_target: bool = True, 
     with loading(name):
         checkpoint = Checkpoint.find(name, extra.get("use_safetensors"), revision=options.revision)
         return assemble(name, options, config, tokenizer, checkpoint, read)
+
+
+def served(name: str, options: LoadOptions, config: Any, tokenizer: Tokenizer) -> Served:
+    """Named by its checkpoint as the native engine names it, so that banks pass between the two."""
+    with loading(name):
+        checkpoint = Checkpoint.find(name, revision=options.revision)
+    if checkpoint is None:
+        raise SophiaError(f"{name} has no checkpoint in transformers' layout, by which banks know a model: convert it")
+    with init_empty_weights(include_buffers=False):
+        network = auto_class(config).from_config(
+            config, dtype=getattr(torch, str(options.dtype)), trust_remote_code=options.trust_remote_code
+        )
+    network.generation_config = read_generation_config(name, options)
+    source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+    model = Served(network, tokenizer, name, str(options.device), source | dict(options.engine_args))
+    body = (tensor for shard in checkpoint.shards() for key, tensor in shard.items() if "lm_head" not in key)
+    model.id = model.named(checkpoint.fingerprint(config), checkpoint.revision, body)
+    model.quantize = options.precision
+    return model
 
 
 def assemble(

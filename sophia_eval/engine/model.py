@@ -1,6 +1,6 @@
 """A loaded model, and what the engine needs to know about it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,11 @@ from sophia_eval.store.identity import ModelId, public_name
 
 def context_length(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def served_context(context: int, arguments: Mapping[str, Any]) -> int:
+    """vLLM's `max_model_len` can shorten it."""
+    return min(context, arguments.get("max_model_len") or context)
 
 
 def end_tokens(generation_config: Any, tokenizer: Tokenizer) -> frozenset[int]:
@@ -117,6 +122,22 @@ class Model:
             for part in training:
                 part.training = True
 
-    def named(self, fingerprint: str, revision: str | None) -> ModelId:
-        name = public_name(self.name)
-        return ModelId(name, fingerprint, None if ":" in name else revision, sample_fingerprint(self.decoder))
+    def named(self, fingerprint: str, revision: str | None, weights: Iterable[torch.Tensor] | None = None) -> ModelId:
+        name, sample = public_name(self.name), sample_fingerprint(weights or self.decoder.parameters())
+        return ModelId(name, fingerprint, None if ":" in name else revision, sample)
+
+
+class Served(Model):
+    """A model whose weights vLLM will load, with these `arguments`. Its network has shapes alone."""
+
+    def __init__(
+        self, network: Any, tokenizer: Tokenizer, name: str, device: str, arguments: Mapping[str, Any]
+    ) -> None:
+        super().__init__(network, tokenizer, name)
+        self.arguments = dict(arguments)
+        self.context = served_context(self.context, arguments)
+        self._device = torch.device(device)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device

@@ -1,4 +1,4 @@
-"""A model's chat template: one user turn through it, and what it shows of the model's thinking."""
+"""A model's chat template: a prompt through it, and what it shows of the model's thinking."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from sophia_eval.errors import SophiaError, first_line
+from sophia_eval.problems.benchmark import Prompt
 from sophia_eval.reasoning.thinking import STYLES, Delimiters, style_in
 
 _QUESTION, _THOUGHT, _ANSWER = "SophiaQuestion", "SophiaThought", "SophiaAnswer"
@@ -37,9 +38,12 @@ class Template:
         """For `apply_chat_template`: the user's, with the date fixed."""
         return self.given | {"chat_template": _FIXED_CLOCK * ("strftime_now" in self.source) + self.source}
 
-    def prompt(self, message: str) -> str:
-        """One user turn, with thinking on."""
-        return self._render([{"role": "user", "content": self._content(message)}], add_generation_prompt=True)
+    def prompt(self, prompt: Prompt) -> str:
+        """With thinking on. If the last message is the model's, it goes on with that."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        turns = [each | {"content": self._content(each["content"])} for each in messages]
+        begun = messages[-1]["role"] == "assistant"
+        return self._render(turns, add_generation_prompt=not begun, continue_final_message=begun)
 
     @cached_property
     def turn_start(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from sophia_eval.engine.template import Template, style_among
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
-from sophia_eval.problems.benchmark import Benchmark
+from sophia_eval.problems.benchmark import Benchmark, Prompt
 from sophia_eval.reasoning.thinking import Delimiters, candidates, complete
 
 _HOW = "think_start_token and think_end_token (--think-start-token and --think-end-token)"
@@ -68,13 +68,16 @@ class Tokenizer:
     def encode(self, text: str, special: bool = False) -> list[int]:
         return self.backend.encode(text, add_special_tokens=special, verbose=False)
 
-    def chat(self, message: str) -> list[int]:
-        """One user turn in the model's template, with thinking on. A model without a template gets the bare text."""
-        return self.encode(self.template.prompt(message)) if self.template else self.encode(message, special=True)
+    def chat(self, prompt: Prompt) -> list[int]:
+        """In the model's template, with thinking on. A model without a template gets the bare text."""
+        if self.template:
+            return self.encode(self.template.prompt(prompt))
+        text = prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
+        return self.encode(text, special=True)
 
     def prompt_hash(self, benchmark: Benchmark) -> str:
         """Names a benchmark's instruction inside this chat template."""
-        return digest(self.chat(benchmark.prompt("")))
+        return digest(self.chat(benchmark.empty_prompt))
 
     def opened_by(self, prompt: Sequence[int]) -> Delimiters | None:
         """The thinking that a prompt leaves open, by its template or by a `gen_prefix`. The user's words open none."""

@@ -6,19 +6,20 @@ import unicodedata
 from sophia_eval.grading import statements
 from sophia_eval.grading.latex import last_box, unstyled
 
-# "A" and small letters are also words and variables, so they count only in brackets or where a phrase ends.
+# "A", "I" and small letters are also words and variables, so they count only in brackets or where a phrase ends.
 _LETTER = (
-    r"(?:[(\[\"'“‘]+([A-Ea-e])[)\]\"'”’.]|([B-E])(?![\w'’<>=+^/-])"
-    r"|([Aa-e])(?=\s*(?:$|[.,:;)\n。-]))|(A)(?= (?:is|because|since|as|and|or)\b| [($\d]))"
+    r"(?:[(\[\"'“‘]+([A-Ja-hj])[)\]\"'”’.]|([B-HJ])(?![\w'’<>=+^/-])"
+    r"|([AIa-e])(?=\s*(?:$|[.,:;)\n。-]))"
+    r"|(A)(?= (?:is|because|since|as|and|or)\b| [($\d])|(I)(?= (?:is|because|since)\b))"
 )
 _FILLER = r"(?i:(?:clearly|therefore|thus|hence|most|likely|probably|the|option|choice|letter),? )*"
 _LEADING = re.compile(rf"[\s:]*{_FILLER}{_LETTER}")
-_HEDGE = re.compile(r"[\s)]*(?:,|/|or|and)\s*\(?[A-E]\b(?! [a-z]{2})|[\s)]*(?:or|and) \(?[A-E]\b")
-_LABELLED = re.compile(r"\(([A-E])\)|(?i:option|choice) \(?([A-E])\b|(?<![\w(])([A-E])\)")
+_HEDGE = re.compile(r"[\s)]*(?:,|/|or|and)\s*\(?[A-J]\b(?! [a-z]{2}|['’])|[\s)]*(?:or|and) \(?[A-HJ]\b")
+_LABELLED = re.compile(r"\(([A-J])\)|(?i:option|choice) \(?([A-J])\b|(?<![\w(])([A-J])\)")
 _REJECTED = re.compile(
     r"\b(?:not|neither|incorrect|false|wrong|fails?|tempting|unclear|cannot)\b|n['’]t\b|^If\b", re.IGNORECASE
 )
-_OPTION_LINE = re.compile(r"^\(?[A-E](?:[).:]|$)", re.MULTILINE)
+_OPTION_LINE = re.compile(r"^\(?[A-J](?:[).:]|$)", re.MULTILINE)
 _VERDICT = r"(?:correct|right|best|closest|final)"
 _CHOOSING = re.compile(
     rf"\b(?:{_VERDICT}|my|so the|the) (?:option|choice)(?: here)?\s*(?:is|:|=|(?:would|should|must) be)"
@@ -27,7 +28,7 @@ _CHOOSING = re.compile(
     re.IGNORECASE,
 )
 _ENDORSED = re.compile(
-    rf"(?<![\w'’])([A-E])\)? (?:(?:is|must be) (?:the |our )?(?:{_VERDICT}|answer)|(?:best|most) [a-z]+s)\b"
+    rf"(?<![\w'’])([A-J])\)? (?:(?:is|must be) (?:the |our )?(?:{_VERDICT}|answer)|(?:best|most) [a-z]+s)\b"
 )
 
 
@@ -44,7 +45,7 @@ def _marked(sentence: str) -> str | None:
 
 def _named(sentence: str) -> str | None:
     """A bare letter that starts a clause, as in "B takes 12 days, so option D", is a name in the problem."""
-    if re.match(r"[A-E] (?:and [A-E] )?(?!is\b|because|since|as\b|or\b)[a-z]", sentence) and _marked(sentence):
+    if re.match(r"[A-HJ] (?:and [A-HJ] )?(?!is\b|because|since|as\b|or\b)[a-z]", sentence) and _marked(sentence):
         return _marked(sentence)
     return _leading(sentence) if _LEADING.match(sentence) else _marked(sentence) or chosen(sentence)
 
@@ -78,7 +79,7 @@ def concluded(text: str) -> str | None:
 def standing_alone(text: str) -> str | None:
     """One that is the first line, or opens the only line of its kind."""
     lines = [line for line in text.splitlines() if _OPTION_LINE.match(line)]
-    return _leading(lines[0]) if len(lines) == 1 or re.match(r"[A-E]\n\n", text) else None
+    return _leading(lines[0]) if len(lines) == 1 or re.match(r"[A-J]\n\n", text) else None
 
 
 RULES = (stated, chosen, concluded, standing_alone)

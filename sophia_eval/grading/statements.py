@@ -13,7 +13,7 @@ _TAGGED = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _ANSWER_CUE = re.compile(
-    r"^####(?=\s?(?:[-$]*[\d,./]+(?: [a-z]+)?|[A-E])\s*$)|^[#* ]*answer[* ]*$|^ans\b[.:]|答案[是为：:]"
+    r"^####(?=\s?(?:[-$]*[\d,./]+(?: [a-z]+)?|[A-J])\s*$)|^[#* ]*answer[* ]*$|^ans\b[.:]|答案[是为：:]"
     r"|(?<!wrong )(?<!incorrect )(?<!each )(?<!per )(?<!each correct )(?<!per correct )(?<!think the )(?<!find the )"
     r"\banswer\b(?: choice| here| to (?:this|the) (?:question|problem))?[*_ ]{0,4}"
     r"(?:is\b(?! worth)|:|=|- |(?:would|should|must|will)(?: \w+)? be\b)|\bfinal answer\b(?![*_ ]{0,4}is\b)",

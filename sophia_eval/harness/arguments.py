@@ -12,8 +12,18 @@ from sophia_eval.steering.arms import Sampling
 
 # HFLM hands what it does not know to `from_pretrained`. These are the ones that make sense there.
 _LOADING = ("attn_implementation", "cache_dir", "device_map", "local_files_only", "use_safetensors", "variant")
+_PROMPTING = (
+    *("revision", "trust_remote_code", "tokenizer", "max_length", "add_bos_token", "prefix_token_id"),
+    *("enable_thinking", "chat_template_args", "token", "use_auth_token", "hf_token"),
+)
 _BUDGETS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def split_for_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that say how to prompt a model, and those that go to vLLM."""
+    ours = {name: value for name, value in given.items() if name in _PROMPTING}
+    return ours, {name: value for name, value in given.items() if name not in ours}
 
 
 def check_model_arguments(given: Mapping[str, Any], ours: Iterable[str]) -> None:
@@ -35,23 +45,24 @@ def parse_batch_size(batch_size: int | str | None, most: int | None = None) -> i
     return int(batch_size)
 
 
-def parse_generation(
-    arguments: dict[str, Any], budget: int, defaults: Sampling
-) -> tuple[int, tuple[str, ...], Sampling]:
-    """The budget, stop strings and sampling that a request asks for. Greedy takes nothing from the model's config."""
+def parse_request(arguments: dict[str, Any]) -> tuple[int | None, tuple[str, ...] | None, dict[str, Any] | None]:
+    """The budget, the stop strings and the settings of `Sampling` that generation arguments give, or None for each."""
     # lm-eval appends --gen_kwargs to the task's own, so of several names for the budget the last is the user's.
-    overridden = [name for name in arguments if name in _BUDGETS][:-1]
+    budgets = [name for name in arguments if name in _BUDGETS]
     try:
-        settings = dict(normalize_gen_kwargs({k: v for k, v in arguments.items() if k not in overridden}, budget))
+        settings = dict(normalize_gen_kwargs({k: v for k, v in arguments.items() if k not in budgets[:-1]}, 1))
         budget, stop, sample = (settings.pop(name) for name in ("max_gen_toks", "until", "do_sample"))
         if settings.pop("num_beams", 1) != 1 or budget < 1:
             raise SophiaError("generation needs num_beams of 1 and a budget above 0: mend --gen_kwargs")
         for name in settings:
             require_choice("generation argument", name, (*_SAMPLING, "max_gen_toks", "until", "do_sample"))
-        if sample:
-            sampling = Sampling(**vars(defaults) | settings)
-        else:
-            sampling = Sampling(repetition_penalty=settings.get("repetition_penalty", 1.0))
+        if not sample:  # greedy takes nothing from the model's config
+            settings = {"temperature": 0.0, "repetition_penalty": settings.get("repetition_penalty", 1.0)}
+        Sampling(**settings)
     except (TypeError, ValueError) as error:
         raise SophiaError(f"a generation argument is not a number ({error}): mend --gen_kwargs") from error
-    return budget, tuple(str(text) for text in stop if text), sampling
+    return (
+        budget if budgets else None,
+        tuple(str(text) for text in stop if text) if "until" in arguments else None,
+        settings if arguments.keys() & {*_SAMPLING, "do_sample"} else None,
+    )

@@ -5,7 +5,7 @@ from typing import Any
 from lm_eval.models.huggingface import HFLM
 
 from sophia_eval.engine.checkpoint import Checkpoint
-from sophia_eval.engine.load import LoadOptions, assemble, auto_class, loading, read_tokenizer
+from sophia_eval.engine.load import LoadOptions, assemble, auto_class, loading, read_tokenizer, served
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.tokenizer import Tokenizer
 from sophia_eval.errors import SophiaError
@@ -22,8 +22,10 @@ class LoadingHFLM(HFLM):
 
     def __init__(self, pretrained: Any, options: LoadOptions, may_compact: bool, **arguments: Any) -> None:
         name = pretrained if isinstance(pretrained, str) else pretrained.name_or_path
-        if options.quantize and not isinstance(pretrained, str):
-            raise SophiaError("quantize=int8 would change a model that you loaded: pass its name or folder instead")
+        if (options.quantize or options.engine != "native") and not isinstance(pretrained, str):
+            raise SophiaError(
+                "quantize=int8 and engine=vllm cannot use a model that you loaded: pass its name or folder"
+            )
         self._options, self._may_compact = options, may_compact
         self._template_args = dict(arguments.get("chat_template_args") or {})
         if arguments.get("enable_thinking") is not None:
@@ -66,6 +68,11 @@ class LoadingHFLM(HFLM):
             return self._model
 
         tokenizer = self._wrapped_tokenizer(pretrained)
+        if self._options.engine == "vllm":
+            self.loaded = served(pretrained, self._options, self.config, tokenizer)
+            self._model = self.loaded.network
+            self._model.to = lambda *_, **__: None  # it has no weights for HFLM to move
+            return
         self.AUTO_MODEL_CLASS = auto_class(self.config)
         plain = not any(arguments.get(name) for name in _OTHER_WEIGHTS)
         hub = {name: arguments[name] for name in _HUB if arguments.get(name)}

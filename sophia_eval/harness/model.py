@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -21,18 +22,21 @@ from sophia_eval.bank.shelf import Shelf, check_prompt, check_unseen, embedder_s
 from sophia_eval.bank.store import Bank, Prefix
 from sophia_eval.engine.generator import SteeredGenerator, Steering
 from sophia_eval.engine.load import LoadOptions
-from sophia_eval.errors import SophiaError, require_choice
+from sophia_eval.engine.model import Served
+from sophia_eval.errors import SophiaError
 from sophia_eval.harness import registration
-from sophia_eval.harness.arguments import check_model_arguments, parse_batch_size, parse_generation
+from sophia_eval.harness.arguments import check_model_arguments, parse_batch_size, parse_request, split_for_vllm
+from sophia_eval.harness.benchmark import bare_question
 from sophia_eval.harness.loading import LoadingHFLM
 from sophia_eval.harness.response import Response
-from sophia_eval.harness.tasks import PREFIX_ARGUMENT, OurInstance
+from sophia_eval.harness.tasks import PREFIX_ARGUMENT, AnswerTask, HitRateTask, OurInstance
 from sophia_eval.hashing import digest
-from sophia_eval.problems.benchmark import Benchmark, find_benchmark
+from sophia_eval.problems.benchmark import TASK_PREFIX, default_budget, find_benchmark
 from sophia_eval.problems.identity import question_hash
 from sophia_eval.problems.questions import QUESTION_ROLES
-from sophia_eval.steering.arms import Arm
-from sophia_eval.steering.conditions import BASELINES, CONDITIONS, GATED
+from sophia_eval.steering.arms import Arm, Sampling
+from sophia_eval.steering.conditions import CONDITIONS, GATED, parse_condition
+from sophia_eval.steering.controller import Policy
 from sophia_eval.steering.request import Request
 
 _COLUMNS = tuple(f"{role}_column" for role in QUESTION_ROLES)  # for the tasks
@@ -43,13 +47,14 @@ class SophiaLM(LoadingHFLM):
 
     Args:
         pretrained: A hub id, a folder, or a transformers model that is already loaded, which is left as it was.
-        condition: One of the four conditions, or a baseline.
+        condition: One of the four conditions, or `all` for the four together, or a baseline.
         bank: A bank, or a folder of them by dataset. By default, those that ship for this model.
         recipe, alpha, layers, seed, target, min_dwell: As in `Steering`.
-        quantize, think_start_token, think_end_token: As in `LoadOptions`.
+        transfer: Allow a bank of another dataset or prompt.
+        engine, quantize, think_start_token, think_end_token: As in `LoadOptions`.
         embedder, compile: As in `SteeredGenerator`.
         data_dir, questions, prefixes, traces: For the tasks, which get them as metadata.
-        arguments: As for `--model hf`.
+        arguments: As for `--model hf`, or under `engine=vllm` as for `--model vllm`.
 
     Example:
         >>> model = SophiaLM("HuggingFaceTB/SmolLM2-135M-Instruct", recipe="finish", device="cpu")
@@ -71,6 +76,8 @@ class SophiaLM(LoadingHFLM):
         min_dwell: int = 2,
         embedder: str | None = None,
         compile: bool = False,
+        transfer: bool = False,
+        engine: str = "native",
         quantize: str | None = None,
         think_start_token: str | int | None = None,
         think_end_token: str | int | None = None,
@@ -85,17 +92,22 @@ class SophiaLM(LoadingHFLM):
         **arguments: Any,
     ) -> None:
         registration.shorten_our_errors()
-        registration.log_steps()
+        registration.wrap_evaluate()
         arguments = {name: value for name, value in arguments.items() if name not in _COLUMNS}
+        arguments, engine_args = split_for_vllm(arguments) if engine == "vllm" else (arguments, {})
         check_model_arguments(arguments, {*_COLUMNS} | set(inspect.signature(SophiaLM).parameters) - {"arguments"})
         if pretrained is None:
             raise SophiaError("no model was named: pass --model_args pretrained=MODEL")
-        require_choice("condition", condition, CONDITIONS + BASELINES)
+        self.conditions = CONDITIONS if condition == "all" else (condition,)
+        condition = self.conditions[-1]
+        parse_condition(condition)
         rows = parse_batch_size(batch_size, max_batch_size)
         self.condition = condition
         self.steering = Steering(recipe, alpha, layers, seed, target, min_dwell)
-        self._shelf = Shelf(bank, pretrained if isinstance(pretrained, str) else pretrained.name_or_path)
+        self.shelf = Shelf(bank, pretrained if isinstance(pretrained, str) else pretrained.name_or_path)
         self._gated = condition in GATED or (condition == "greedy" and bank is not None)
+        self.tasks: dict[str, Any] = {}  # those being evaluated, by name
+        self._transfer = transfer
         self._sources = data_dir, traces
         self._prefixes: dict[Bank, dict[str, Prefix]] = {}
         self._check_banks(embedder)
@@ -110,13 +122,17 @@ class SophiaLM(LoadingHFLM):
             dtype=dtype and str(dtype).removeprefix("torch."),
             parallelize=bool(arguments.get("parallelize")),
             quantize=quantize,
+            engine=engine,
+            engine_args=engine_args,
+            revision=arguments.get("revision"),
+            trust_remote_code=bool(arguments.get("trust_remote_code")),
             think_start_token=think_start_token,
             think_end_token=think_end_token,
         )
-        options = options.thinking_as(self._shelf.delimiters if self._gated else None).settled()
+        options = options.thinking_as(self.shelf.delimiters if self._gated else None).settled()
         super().__init__(pretrained, options, may_compact=not compile, batch_size=rows or "auto", **arguments)
         self.generator = SteeredGenerator(self.loaded, embedder, rows, compile)
-        for each in self._shelf.banks.values() if self._gated else ():
+        for each in self.shelf.banks.values() if self._gated else ():
             self.generator.check(each)
         self._sampling = replace(self.generator.recommended, seed=torch.initial_seed() if seed is None else seed)
         self._loaded_with = {
@@ -125,13 +141,12 @@ class SophiaLM(LoadingHFLM):
 
     def _check_banks(self, embedder: str | None) -> None:
         """All that can be checked before the model loads."""
-        if self._gated and not self._shelf.banks:
-            raise self._shelf.missing("DATASET")
-        for bank in self._shelf.banks.values() if self._gated else ():
+        if self._gated and not self.shelf.banks:
+            raise self.shelf.missing("DATASET")
+        for bank in self.shelf.banks.values() if self._gated else ():
             # In a folder of banks, one that lacks this recipe matters only if its task is run.
-            with suppress(*(() if len(self._shelf.banks) == 1 else (Unsupported,))):
-                self.steering.arm(self.condition, bank)
-                if Signal.FEATURE in find_recipe(self.steering.recipe).signals:
+            with suppress(*(() if len(self.shelf.banks) == 1 else (Unsupported,))):
+                if Signal.FEATURE in Policy(self.steering.arm(self.condition, bank), bank).recipe.reads:
                     embedder_source(bank, embedder)
 
     @classmethod
@@ -160,7 +175,7 @@ class SophiaLM(LoadingHFLM):
     def _description(self) -> dict[str, Any]:
         """All that decides a response, besides its request."""
         banks: dict[str, dict[str, Any]] = {}
-        for dataset, bank in self._shelf.banks.items():
+        for dataset, bank in self.shelf.banks.items():
             banks[dataset] = {"hash": bank.hash}
             with suppress(Unsupported):
                 if (arm := self.steering.arm(self.condition, bank if self._gated else None)).recipe:
@@ -168,7 +183,8 @@ class SophiaLM(LoadingHFLM):
         model, delimiters = self.loaded, self.loaded.tokenizer.delimiters
         return {
             "version": __version__,
-            "condition": self.condition,
+            "condition": "all" if len(self.conditions) > 1 else self.condition,
+            "transfer": self._transfer,
             "recipe": self.steering.recipe,
             "recipe_source": source_hash(find_recipe(self.steering.recipe)),
             "target": self.steering.target,
@@ -191,6 +207,8 @@ class SophiaLM(LoadingHFLM):
         super().set_cache_hook(cache_hook)
 
     def _loglikelihood_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.loaded, Served):
+            raise SophiaError("log-likelihood tasks generate nothing to steer: run them with --model vllm")
         if self.condition != "greedy":
             raise SophiaError(
                 f"log-likelihood tasks generate nothing, so condition={self.condition} would change nothing: "
@@ -202,46 +220,82 @@ class SophiaLM(LoadingHFLM):
         turns: Counter[int] = Counter()
         ours = []
         for instance in requests:  # `repeats` sends one instance several times, and each needs its own draws
-            request, turn = self._request(instance), turns[id(instance)]
-            ours.append(replace(request, sample=f"{request.sample}/{turn}") if turn else request)
+            ours.append(self._request(instance).again(turns[id(instance)]))
             turns[id(instance)] += 1
+        arrived: list[dict[str, Response]] = [{} for _ in requests]
         responses: dict[int, str] = {}
         for result in self.generator.stream(ours, None if disable_tqdm or self.rank else "generate"):
-            instance, made = requests[result.request], result.generation
+            instance, made, own = requests[result.request], result.generation, arrived[result.request]
             # Our tasks get the whole text. Others' graders know nothing of thinking, so they get only what follows it.
-            response = Response.of(made.text if isinstance(instance, OurInstance) else made.answer or "", made)
-            self.cache_hook.add_partial("generate_until", instance.args, response)
-            responses[result.request] = response
+            text = made.text if isinstance(instance, OurInstance) else made.answer or ""
+            own[self.conditions[result.arm]] = Response.of(text, made)
+            if len(own) == len(self.conditions):
+                responses[result.request] = response = Response.of(own[self.condition], own[self.condition].generation)
+                response.others = own if len(own) > 1 else None
+                self.cache_hook.add_partial("generate_until", instance.args, response)
         return [responses[index] for index in range(len(requests))]
 
+    def bank_for(self, task: str, doc: Mapping[str, Any]) -> Bank | None:
+        """None if no condition needs one."""
+        if isinstance(self.tasks.get(task), HitRateTask):
+            return self.shelf[doc["dataset"]]
+        if not self._gated:
+            return None
+        if isinstance(self.tasks.get(task), AnswerTask):
+            return self.shelf.find(find_benchmark(doc["dataset"]), self._transfer)
+        return self.shelf.for_task(task, self._transfer)
+
+    def title(self, task: str, doc: Mapping[str, Any]) -> str:
+        """What was run, for lm-eval's table."""
+        conditions = "all conditions" if len(self.conditions) > 1 else self.condition
+        bank = self.bank_for(task, doc)
+        if not (bank and (arm := self.steering.arm(self.condition, bank)).recipe):
+            return conditions
+        several = isinstance(self.tasks[task], HitRateTask) and len(self.shelf.banks) > 1 and not self.steering.alpha
+        alpha = "each bank's alpha" if several else f"alpha {arm.alpha}"
+        return f"{arm.recipe}, {conditions}, {alpha}" + f", bank of {bank.dataset}" * self._transfer
+
+    def generation_settings(
+        self, context: str, arguments: Mapping[str, Any], ours: bool
+    ) -> tuple[int, tuple[str, ...], Sampling]:
+        """The budget, stop strings and sampling of a request."""
+        budget, stop, settings = parse_request({name: arguments[name] for name in arguments if name != PREFIX_ARGUMENT})
+        tokenizer = self.loaded.tokenizer
+        if budget is None:
+            budget = default_budget(
+                bool(tokenizer.delimiters or (not ours and tokenizer.opened_by(self.tok_encode(context))))
+            )
+        sampled = replace(self._sampling, **settings) if settings else Sampling()
+        greedy = Sampling(repetition_penalty=sampled.repetition_penalty)
+        return budget, stop or (), sampled if sampled.temperature else greedy
+
     def _request(self, instance: Instance) -> Request:
-        context, arguments = instance.args[0], dict(instance.args[1])
-        prefix = arguments.pop(PREFIX_ARGUMENT, None)
-        doc, tokenizer, ours = instance.doc, self.loaded.tokenizer, isinstance(instance, OurInstance)
-        bank: Bank | None = None
-        if self._gated or prefix:
-            bank = self._shelf[doc["dataset"]] if ours else self._shelf.for_task(instance.task_name or "")
-        # lm-eval's usual 256 tokens would cut off all thinking.
-        thinks = tokenizer.delimiters or (not ours and tokenizer.opened_by(self.tok_encode(context)))
-        max_tokens, stop, sampling = parse_generation(
-            arguments, Benchmark.budget if thinks else self.max_gen_toks, self._sampling
-        )
+        (context, arguments), doc, name = instance.args[:2], instance.doc, instance.task_name or ""
+        ours, prefix = isinstance(instance, OurInstance), arguments.get(PREFIX_ARGUMENT)
+        if ours:
+            self.tasks.setdefault(name, instance.task)
+        bank = self.bank_for(name, doc)
+        max_tokens, stop, sampling = self.generation_settings(context, arguments, ours)
         # Sampling follows lm-eval's --seed, unless we are given one of our own.
         steering = replace(self.steering, seed=self._sampling.seed) if self.condition == "sampling" else self.steering
-        arms = (steering.arm(self.condition, bank, sampling, self.generator.recommended),)
-        if not ours:
-            question = next((doc[key] for key in ("question", "problem") if isinstance(doc.get(key), str)), context)
-            request = Request(self.tok_encode(context), max_tokens, arms, bank, question, question_hash(question))
-        else:
+        arms = tuple(steering.arm(each, bank, sampling, self.generator.recommended) for each in self.conditions)
+        if ours:
             if instance.system_instruction:
                 raise SophiaError("the sophia tasks have one fixed prompt: leave out --system_instruction")
-            if bank:
-                check_prompt(bank, tokenizer.prompt_hash(find_benchmark(bank.dataset)))
+            if bank and (prefix or not self._transfer):
+                check_prompt(bank, self.loaded.tokenizer.prompt_hash(find_benchmark(doc["dataset"])))
             if bank and prefix:
                 return self._replay(bank, prefix, arms)
-            request = self.generator.request(doc["dataset"], doc["question"], max_tokens, arms, bank)
+            request, known_as = self.generator.request(doc["dataset"], doc["question"], max_tokens, arms, bank), []
+        else:
+            text = str(self.tasks[name].doc_to_text(doc)) if name in self.tasks else context
+            question = next((doc[key] for key in ("question", "problem") if isinstance(doc.get(key), str)), context)
+            if bank and bank.dataset == TASK_PREFIX + name:  # as `collect` and `run` ask it
+                question = text
+            request = Request(self.tok_encode(context), max_tokens, arms, bank, question, question_hash(question))
+            known_as = [bare_question(doc, text)]
         if bank:
-            check_unseen(bank, [request.question])
+            check_unseen(bank, [request.question, *known_as])
         return replace(request, stop=stop)
 
     def _replay(self, bank: Bank, prefix: str, arms: tuple[Arm, ...]) -> Request:

@@ -1,8 +1,8 @@
 """Adding our model and tasks to lm-eval's own. Importing this loads neither torch nor a model."""
 
 import functools
+import inspect
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ def register() -> None:
     """Do by hand what the start-up hook does."""
     register_model()
     register_tasks()
-    log_steps()
+    wrap_evaluate()
 
 
 def register_model() -> None:
@@ -52,8 +52,8 @@ def register_tasks() -> None:
     TaskManager.__init__ = with_our_tasks
 
 
-def log_steps() -> None:
-    """Put each response's steps into its logged document, under `sophia`, whoever's task it is."""
+def wrap_evaluate() -> None:
+    """Let our model add to what lm-eval reports, whoever's task it is. Other models never get here."""
     from lm_eval import evaluator
 
     original = evaluator.evaluate
@@ -61,16 +61,18 @@ def log_steps() -> None:
         return
 
     @functools.wraps(original)
-    def with_steps(*args: Any, **kwargs: Any) -> Any:
-        results = original(*args, **kwargs)
-        for samples in (results or {}).get("samples", {}).values():
-            for sample in samples:
-                if generation := getattr(sample["resps"][0][0], "generation", None):
-                    sample["doc"] = {**sample["doc"], "sophia": asdict(generation)}
-        return results
+    def with_our_rows(*args: Any, **kwargs: Any) -> Any:
+        arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
+        model: Any = vars(arguments["lm"]).get("lm", arguments["lm"])  # within lm-eval's cache
+        ours: Any = sys.modules.get("sophia_eval.harness.model")  # if it is not imported, the model is another
+        if not (ours and ours.SophiaLM in type(model).__mro__):
+            return original(*args, **kwargs)
+        from sophia_eval.harness import study
 
-    with_steps.sophia = True  # type: ignore[attr-defined]
-    evaluator.evaluate = with_steps
+        return study.evaluate(original, model, arguments)
+
+    with_our_rows.sophia = True  # type: ignore[attr-defined]
+    evaluator.evaluate = with_our_rows
 
 
 def under_lm_eval_command() -> bool:

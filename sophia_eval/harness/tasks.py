@@ -1,6 +1,7 @@
 """The `sophia_*` tasks. Their YAML files name these classes, and model arguments reach them as metadata."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 import datasets
@@ -11,9 +12,8 @@ from sophia_eval.bank import hit_rate
 from sophia_eval.bank.recipes import find_recipe
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.errors import SophiaError
-from sophia_eval.grading import grade
 from sophia_eval.harness.response import Response
-from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.benchmark import TASK_PREFIX, Benchmark, find_benchmark, remember
 from sophia_eval.problems.questions import Columns
 
 PREFIX_ARGUMENT = "sophia_prefix"
@@ -23,6 +23,7 @@ class OurInstance(Instance):
     """A request of ours. The `sophia` model templates its question itself, once, whatever lm-eval's flags."""
 
     system_instruction: str | None = None
+    task: Any = None
 
 
 class _Task(ConfigurableTask):
@@ -38,13 +39,13 @@ class _Task(ConfigurableTask):
         raise NotImplementedError
 
     def doc_to_text(self, doc: dict[str, Any], *args: Any) -> str:
-        return find_benchmark(doc["dataset"]).prompt(doc["question"])
+        return str(find_benchmark(doc["dataset"]).prompt(doc["question"]))
 
     def build_all_requests(self, **options: Any) -> None:
         # lm-eval keys cached requests by task name alone, which would mix banks, budgets and question files.
         super().build_all_requests(**options | {"cache_requests": False, "rewrite_requests_cache": False})
         for instance in self.instances:
-            instance.system_instruction = options.get("system_instruction")
+            instance.system_instruction, instance.task = options.get("system_instruction"), self
 
     def construct_requests(self, doc: dict[str, Any], ctx: str, **options: Any) -> Instance:
         arguments = dict(self.config.generation_kwargs)
@@ -60,19 +61,42 @@ class _Task(ConfigurableTask):
 
 
 class AnswerTask(_Task):
+    @cached_property
+    def benchmark(self) -> Benchmark:
+        """Its dataset's. A task that includes ours under a new name has that name, and may have its own prompt."""
+        config = self.config
+        own = find_benchmark(config.dataset_name or config.task.removeprefix("sophia_"))
+        if config.num_fewshot or config.description or config.gen_prefix:
+            raise SophiaError(f"{config.task} includes one of our tasks, whose whole prompt is its doc_to_text")
+        if config.task == f"sophia_{own.name}" and config.doc_to_text == "question":
+            return own
+
+        def wording(question: str) -> str:
+            return ConfigurableTask.doc_to_text(self, {"question": question})
+
+        return remember(
+            replace(
+                own,
+                name=TASK_PREFIX + config.task,
+                like=own.name,
+                wording=None if config.doc_to_text == "question" else wording,
+                budget=config.generation_kwargs.get("max_gen_toks"),
+                stop=tuple(config.generation_kwargs.get("until", ())),
+            )
+        )
+
     def documents(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
-        dataset = self.config.task.removeprefix("sophia_")
-        problems = find_benchmark(dataset).problems(
+        problems = self.benchmark.problems(
             "test", arguments.get("data_dir"), arguments.get("questions"), Columns.of(arguments)
         )
         return [asdict(problem) | {"hash": problem.hash} for problem in problems]
 
     def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
         if not isinstance(response, Response):  # another model's: only its text is known
-            return {"acc": float(grade(doc["dataset"], response, doc["gold"]))}
+            return {"acc": float(self.benchmark.mark(response, doc["gold"], doc["question"]))}
         made = response.generation
         return {
-            "acc": float(find_benchmark(doc["dataset"]).grade(made, doc["gold"])),
+            "acc": float(self.benchmark.grade(made, doc["gold"])),
             "tokens": float(made.tokens),
             "truncated": float(made.truncated),
             "steered": made.steered,
@@ -87,6 +111,7 @@ class HitRateTask(_Task):
         self._recipes = {
             dataset: kind(bank, arguments.get("target"), arguments.get("min_dwell", 2))
             for dataset, bank in shelf.banks.items()
+            if not bank.portable
         }
         sources = [arguments.get(name) for name in ("prefixes", "data_dir", "traces")]
         documents = [

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, astuple
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from sophia_eval.engine.progress import Progress
 from sophia_eval.engine.tokenizer import Tokenizer
 from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.reasoning.states import Array
-from sophia_eval.reasoning.steps import StepRules
+from sophia_eval.reasoning.steps import PARAGRAPH_BREAK, StepRules
 from sophia_eval.reasoning.transcript import Piece, Transcript
 from sophia_eval.steering.request import Pooled
 from sophia_eval.store.cache import ArrayCache
@@ -67,7 +68,7 @@ def features(traces: TraceSet, embedder: SteeredGenerator, window: int | None = 
         }
 
     cache = ArrayCache(traces.folder, "features", embedder.model.numerics, window)
-    _fill(cache, traces, "features", embedder, (), window, prepare)
+    _fill(cache, traces, range(len(traces)), "features", embedder, (), window, prepare)
     return cache
 
 
@@ -86,20 +87,42 @@ def residuals(traces: TraceSet, target: SteeredGenerator, layers: tuple[int, ...
         return document, lambda pooled: residual_arrays(pieces, pooled)
 
     cache = residual_cache(traces.folder, traces.origin, target.model, layers)
-    _fill(cache, traces, "residuals", target, recorded_layers(layers), None, prepare)
+    _fill(cache, traces, range(len(traces)), "residuals", target, recorded_layers(layers), None, prepare)
+    return cache
+
+
+def paragraphs(trace: Trace, origin: Origin, tokenizer: Tokenizer) -> list[list[int]]:
+    """The tokens of its reasoning, cut before each one that holds a blank line."""
+    made = transcript(trace, origin, tokenizer)
+    tokens = made.tokens[: made.pieces[-1].end]
+    breaks = [at for at, token in enumerate(tokens) if at and PARAGRAPH_BREAK in tokenizer.decode([token])]
+    return [tokens[start:end] for start, end in pairwise([0, *breaks, len(tokens)])]
+
+
+def breaks(traces: TraceSet, numbers: Sequence[int], target: SteeredGenerator, layers: tuple[int, ...]) -> ArrayCache:
+    """For these traces, the target's residuals at each paragraph's first token. That holds the break before it."""
+    tokenizer, benchmark = target.model.tokenizer, find_benchmark(traces.origin.dataset)
+
+    def prepare(trace: Trace) -> _Prepared:
+        head = tokenizer.chat(benchmark.prompt(trace.question))
+        return Document(head, paragraphs(trace, traces.origin, tokenizer)), lambda pooled: {"firsts": pooled.firsts}
+
+    cache = ArrayCache(traces.folder, "breaks", target.model.numerics, tokenizer.prompt_hash(benchmark), layers)
+    _fill(cache, traces, numbers, "paragraphs", target, layers, None, prepare)
     return cache
 
 
 def _fill(
     cache: ArrayCache,
     traces: TraceSet,
+    numbers: Sequence[int],
     label: str,
     reader: SteeredGenerator,
     layers: tuple[int, ...],
     window: int | None,
     prepare: Callable[[Trace], _Prepared],
 ) -> None:
-    groups = [range(len(traces))[start : start + POOLED_TOGETHER] for start in range(0, len(traces), POOLED_TOGETHER)]
+    groups = [numbers[start : start + POOLED_TOGETHER] for start in range(0, len(numbers), POOLED_TOGETHER)]
     missing = [number for group in groups if not all(number in cache for number in group) for number in group]
     if not missing:
         return

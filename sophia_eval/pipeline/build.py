@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from sophia_eval import grading
-from sophia_eval.bank.presets import choose_layers, preset
+from sophia_eval.bank.presets import choose_layers, preset, recorded_layers
 from sophia_eval.bank.recipe_source import source_hash
 from sophia_eval.bank.recipes import BUILT_BY_DEFAULT, Signal, find_recipe
 from sophia_eval.bank.splits import split_questions
@@ -14,7 +14,7 @@ from sophia_eval.engine.load import LoadOptions, load, read_config, read_fingerp
 from sophia_eval.errors import SophiaError
 from sophia_eval.pipeline import activations
 from sophia_eval.pipeline.fitting import fit_bank
-from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.benchmark import BENCHMARKS, find_benchmark
 from sophia_eval.problems.identity import loose_key
 from sophia_eval.problems.questions import FILE_SPLIT
 from sophia_eval.store import files
@@ -37,7 +37,11 @@ class BuildSettings:
     prefixes: int = 30  # a state
     alpha: float | None = None  # None: the preset's, or else calibrated
     finish_alpha: float | None = None
+    conclude_alpha: float | None = None
+    seal_alpha: float | None = None
     threshold: float | None = None
+    states_from: str = "embedder"  # or `target`
+    prefixes_from: str = "wrong"  # or `all`: which held-out responses give the hit rate its prefixes
     include_text: bool = False
 
 
@@ -56,9 +60,10 @@ def build(
         raise SophiaError(f"the traces in {folder} name no hub model: say which one to steer, with --model")
     options = _as_collected(options, origin, own_model=not settings.model)
     recipes = {spec: find_recipe(spec) for spec in map(_fitter, settings.recipes)}
-    embeds = any(Signal.FEATURE in recipe.signals for recipe in recipes.values())
+    embeds = any(Signal.FEATURE in recipe.signals_under(asdict(settings)) for recipe in recipes.values())
     embedder = (settings.embedder or preset(name).embedder) if embeds else None
-    roles = split_questions((loose_key(trace.question) for trace in traces), settings.seed)
+    benchmark = find_benchmark(origin.dataset)
+    roles = split_questions((loose_key(benchmark.bare(trace.question)) for trace in traces), settings.seed)
     if (questions := sum(map(len, roles.values()))) < _FEWEST_QUESTIONS:
         raise SophiaError(
             f"too few traces: {questions} questions, where a bank needs {_FEWEST_QUESTIONS}: collect 250 or more"
@@ -74,7 +79,7 @@ def build(
             read_fingerprint(name, options),
             embedder and read_fingerprint(embedder, options.for_another_model()),
         ],
-        "precision": [options.dtype, options.quantize],
+        "precision": [options.dtype, options.precision],
         "thinking": [options.think_start_token, options.think_end_token],
         "grader": grading.VERSION,
     }
@@ -92,13 +97,17 @@ def build(
             raise SophiaError(
                 f"these traces come from {origin.model.name}, not {name}: leave out --model, or collect again"
             )
+        prompt = model.tokenizer.prompt_hash(benchmark)
+        if benchmark.name not in BENCHMARKS and origin.prompt not in (None, prompt):
+            raise SophiaError("these traces were collected with another prompt: give the task the same flags as then")
         reader = SteeredGenerator(load(embedder, options.for_another_model(), is_target=False)) if embedder else None
         target = SteeredGenerator(model, reader.model if reader else None, batch_size)
+        target.backend.expect(layers, recorded_layers(layers))
         draft = Bank(
             target=model.id,
             embedder=reader.model.id if reader else None,
             dataset=origin.dataset,
-            prompt=model.tokenizer.prompt_hash(find_benchmark(origin.dataset)),
+            prompt=prompt,
             layers=layers,
             recipes={},
             max_tokens=origin.max_tokens or 0,
@@ -146,6 +155,7 @@ def _as_collected(options: LoadOptions, origin: Origin, own_model: bool) -> Load
     """What is not given is as it was for the traces, whose recorded residuals then serve."""
     if origin.model and own_model and not options.revision:
         options = replace(options, revision=origin.model.revision)
-    if options.dtype is None and options.quantize is None and (options.device in (None, "cpu") or not origin.quantize):
+    may_quantize = origin.quantize == "int8" and options.device in (None, "cpu") and options.engine == "native"
+    if options.dtype is None and options.quantize is None and (may_quantize or not origin.quantize):
         options = replace(options, dtype=origin.dtype, quantize=origin.quantize)
     return (options.thinking_as(origin.delimiters) if origin.model else options).settled()

@@ -2,30 +2,25 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from datetime import timedelta
 from pathlib import Path
-
-import torch
-from accelerate import PartialState
 
 from sophia_eval import grading
 from sophia_eval.bank.presets import choose_layers, recorded_layers
 from sophia_eval.bank.store import Bank
 from sophia_eval.engine.generator import SteeredGenerator
-from sophia_eval.engine.load import LoadOptions, load, load_tokenizer, read_config
-from sophia_eval.engine.model import context_length
+from sophia_eval.engine.load import LoadOptions, load, load_tokenizer, read_config, read_context
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
 from sophia_eval.pipeline.activations import residual_arrays, residual_cache
+from sophia_eval.pipeline.processes import joined
 from sophia_eval.problems.benchmark import Benchmark, find_benchmark
 from sophia_eval.problems.identity import KeySet, loose_key
 from sophia_eval.problems.questions import FILE_SPLIT, Columns, Problem, QuestionIndex
 from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.steering.request import Request, require_room
 from sophia_eval.store import files
+from sophia_eval.store.shards import Shard
 from sophia_eval.store.traces import Origin, Trace, TraceSet, TraceWriter
-
-_LONGEST_WAIT = timedelta(weeks=1)  # one process's share may take hours longer than another's
 
 
 def questions_to_fit(
@@ -35,19 +30,22 @@ def questions_to_fit(
     if like:
         splits = benchmark.fitting_splits if questions is None else (FILE_SPLIT,)
         present = (split for split in splits if questions or benchmark.may_have(split, data_dir))
-        return _same_as(like, (benchmark.problems(split, data_dir, questions, columns) for split in present))
+        return _same_as(like, benchmark, (benchmark.problems(split, data_dir, questions, columns) for split in present))
     problems = benchmark.problems(benchmark.fitting_split(data_dir), data_dir, questions, columns)
     if questions is not None or not benchmark.may_have("test", data_dir):
         return problems
-    tested = KeySet({loose_key(each.question) for each in benchmark.problems("test", data_dir)})
-    return [each for each in problems if loose_key(each.question) not in tested]
+    tested = KeySet({loose_key(benchmark.bare(each.question)) for each in benchmark.problems("test", data_dir)})
+    unseen = [each for each in problems if loose_key(benchmark.bare(each.question)) not in tested]
+    if not unseen:
+        raise SophiaError(f"every question of {benchmark.name} is in its test split: give it others to fit on")
+    return unseen
 
 
-def _same_as(bank: Bank, splits: Iterable[list[Problem]]) -> list[Problem]:
+def _same_as(bank: Bank, benchmark: Benchmark, splits: Iterable[list[Problem]]) -> list[Problem]:
     """In the order of their keys, which is the same in every copy of a dataset."""
     wanted, most = sorted(key for role in bank.questions.values() for key in role), 0
     for problems in splits:
-        index = QuestionIndex(problems, bank.key)
+        index = QuestionIndex(problems, lambda question: bank.key(benchmark.bare(question)))
         found = list(filter(None, map(index.find, wanted)))
         if len(found) == len(wanted):
             return found
@@ -61,7 +59,8 @@ def collect(
     problems: list[Problem],
     out: Path,
     *,
-    max_tokens: int,
+    max_tokens: int | None = None,
+    shard: Shard | None = None,
     limit: int | None = None,
     layers: str | None = None,
     batch_size: int | None = None,
@@ -70,15 +69,17 @@ def collect(
     """Under `accelerate launch` each process takes a share, and only the first returns the traces."""
     benchmark, split = find_benchmark(problems[0].dataset), problems[0].split
     source = digest([(each.question, each.gold) for each in problems]) if split == FILE_SPLIT else split
-    problems = problems[:limit]
+    problems, whole = problems[:limit], None
+    if shard:
+        problems, whole = shard.of(problems), digest([(each.question, each.gold) for each in problems])
     config, tokenizer = read_config(name, options), load_tokenizer(name, options)
     patched, delimiters = choose_layers(name, config.get_text_config().num_hidden_layers, layers), tokenizer.delimiters
+    context, max_tokens = read_context(name, options), max_tokens or benchmark.budget_for(bool(delimiters))
     prompts = [tokenizer.chat(benchmark.prompt(each.question)) for each in problems]
     for problem, prompt in zip(problems, prompts, strict=True):
-        require_room(len(prompt), context_length(config), f"{problem.split}/{problem.index}")
+        require_room(len(prompt), context, f"{problem.split}/{problem.index}")
 
-    processes = PartialState(cpu=not torch.cuda.is_available(), timeout=_LONGEST_WAIT)
-    with ExitStack() as scope:
+    with joined() as processes, ExitStack() as scope:
         if processes.is_main_process:
             scope.enter_context(files.locked(out))
         model = load(name, options)
@@ -94,6 +95,8 @@ def collect(
             quantize=model.quantize,
             delimiters=delimiters,
             stopping=model.stopping,
+            shard=shard,
+            whole=whole,
         )
         with processes.main_process_first():
             writer = TraceWriter(out, origin, overwrite, starts=processes.is_main_process)
@@ -108,7 +111,10 @@ def collect(
             elif trace.gold != problems[number].gold:
                 writer[number] = origin.graded(trace, problems[number].gold)
         cache = residual_cache(writer.folder, origin, model, patched)
-        requests = [Request(prompts[number], max_tokens, record=recorded_layers(patched)) for number in todo]
+        requests = [
+            Request(prompts[number], max_tokens, stop=benchmark.stop, record=recorded_layers(patched))
+            for number in todo
+        ]
         for result in SteeredGenerator(model, batch_size=batch_size).stream(requests, "collect"):
             number, made = todo[result.request], result.generation
             problem = problems[number]
@@ -120,7 +126,7 @@ def collect(
                 question=problem.question,
                 gold=problem.gold,
                 response=made.text,
-                correct=benchmark.grade(made, problem.gold),
+                correct=benchmark.grade(made, problem.gold, problem.question),
                 truncated=made.truncated,
                 thinking=made.thinking,
                 tokens=result.token_ids,

@@ -1,6 +1,8 @@
 """Handing each recipe the traces, and putting what they fit into one bank."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sophia_eval.bank.prefixes import read_trace
@@ -16,6 +18,7 @@ from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.problems.identity import loose_key
 from sophia_eval.problems.questions import FILE_SPLIT
 from sophia_eval.reasoning.states import Array
+from sophia_eval.reasoning.steps import PARAGRAPH_BREAK
 from sophia_eval.store.cache import ArrayCache
 from sophia_eval.store.traces import TraceSet
 
@@ -42,11 +45,13 @@ def fit_bank(
         each.pieces = activations.transcript(
             traces[each.number], traces.origin, target.model.tokenizer, draft.rules
         ).pieces
-    splits = Splits(fit, development, held_out, asked)
-    wrong = [
+    paragraphs = partial(_paragraphs, traces, target, draft.layers)
+    splits = Splits(fit, development, held_out, asked, draft.layers, target.model.config.num_hidden_layers, paragraphs)
+    chosen = [
         (each, kept)
         for each in splits.held_out
-        if not each.correct and (kept := _held_out(each, traces, target, draft, asked))
+        if (asked["prefixes_from"] == "all" or not each.correct)
+        and (kept := _held_out(each, traces, target, draft, asked))
     ]
 
     recipes, unsupported = {}, {}
@@ -58,7 +63,7 @@ def fit_bank(
             unsupported[kind.name] = str(reason)
             continue
         recipe = kind(replace(draft, recipes={kind.name: fitted}))
-        readings = tuple(tuple(read_trace(recipe, each)[: len(kept.pieces)]) for each, kept in wrong)
+        readings = tuple(tuple(read_trace(recipe, each)[: len(kept.pieces)]) for each, kept in chosen)
         recipes[kind.name] = replace(fitted, source=source_hash(kind) if ":" in spec else None, readings=readings)
     if not recipes:
         raise SophiaError("; ".join(f"{name}: {why}" for name, why in unsupported.items()))
@@ -66,7 +71,7 @@ def fit_bank(
         draft,
         recipes=recipes,
         unsupported=unsupported,
-        held_out=tuple(kept for _, kept in wrong),
+        held_out=tuple(kept for _, kept in chosen),
         settings=asked,
         windowed=sum(
             int(cache[each.number]["windows"][0]) > 1 for cache in (features, residuals) if cache for each in observed
@@ -84,21 +89,38 @@ def _observe(
             )
         return features[number]["features"]
 
+    def first_right_step() -> int:
+        right = (at for at, step in enumerate(steps) if benchmark.mark(step, trace.gold or "", trace.question))
+        return next(right, len(steps) - 1)
+
     trace, pieces = traces[number], activations.stored_pieces(residuals[number])
+    steps, benchmark = traces.origin.steps(trace), find_benchmark(traces.origin.dataset)
     return Observed(
         number=number,
-        key=loose_key(trace.question),
+        key=loose_key(benchmark.bare(trace.question)),
         correct=trace.correct,
         truncated=trace.truncated,
         thinking=trace.thinking,
         tokens=len(trace.tokens) if trace.tokens else pieces[-1].known_at,
         pieces=pieces,
-        steps=traces.origin.steps(trace),
+        steps=steps,
+        first_right_step=first_right_step,
         features=step_features,
         probes=lambda: residuals[number]["means"][:, 0],
         firsts=lambda: residuals[number]["firsts"][:, -layers:],
         means=lambda: residuals[number]["means"][:, -layers:],
     )
+
+
+def _paragraphs(
+    traces: TraceSet, target: SteeredGenerator, layers: tuple[int, ...], some: Sequence[Observed]
+) -> Iterator[tuple[str, Array]]:
+    tokenizer, numbers = target.model.tokenizer, [each.number for each in some]
+    cache = activations.breaks(traces, numbers, target, layers)
+    for number in numbers:
+        paragraphs = activations.paragraphs(traces[number], traces.origin, tokenizer)
+        for tokens, residual in zip(paragraphs[1:], cache[number]["firsts"][1:], strict=True):
+            yield tokenizer.decode(tokens).partition(PARAGRAPH_BREAK)[2], residual
 
 
 def _held_out(

@@ -2,8 +2,10 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
+from sophia_eval.bank.recipes import BUILT_BY_DEFAULT
 from sophia_eval.errors import SophiaError
 from sophia_eval.problems.benchmark import BENCHMARKS
 
@@ -12,32 +14,39 @@ DATASETS = tuple(name for name, benchmark in BENCHMARKS.items() if benchmark.pap
 
 
 def commands(arguments: Namespace) -> Iterator[list[str]]:
-    """Each resumes, so the grid does. The leaderboard grows as runs end."""
+    """Each resumes, so the grid does. The leaderboard grows as runs end. A shard takes whole cells of the grid."""
     models, board = arguments.model or MODELS, arguments.out / "leaderboard"
-    if len({Path(model).name for model in models}) < len(models):
-        raise SophiaError("two models have the same last name, and would share a folder: give each its own --out")
-    loading = _options(
-        device=arguments.device, dtype=arguments.dtype, quantize=arguments.quantize, batch_size=arguments.batch_size
-    )
-    loading += ["--parallelize"] * arguments.parallelize
-    for model in models:
-        for dataset in arguments.dataset or DATASETS:
-            cell = arguments.out / Path(model).name / dataset
-            traces, bank = cell / "traces", cell / "bank"
-            asked = _options(model=model, dataset=dataset, data_dir=arguments.data_dir, max_tokens=arguments.max_tokens)
-            yield [
-                "collect",
-                *asked,
-                *_options(limit=arguments.traces or BENCHMARKS[dataset].paper_traces, out=traces),
-                *loading,
-            ]
-            yield ["build", str(traces), *_options(model=model, embedder=arguments.embedder, out=bank), *loading]
-            for recipe in arguments.recipe or ("paper",):
-                run, entry = cell / recipe, board / Path(model).name / f"{dataset}-{recipe}"
-                steering = _options(bank=bank, embedder=arguments.embedder, recipe=recipe, limit=arguments.limit)
-                yield ["run", *asked, *steering, *_options(alpha=arguments.alpha, out=run), *loading]
-                yield ["record", str(run), *_options(out=entry)]
-                yield ["leaderboard", str(board)]
+    sources = [("dataset", name, name) for name in arguments.dataset or (() if arguments.task else DATASETS)]
+    sources += [("task", task, f"task-{Path(task).stem}") for task in arguments.task or ()]
+    if len({Path(model).name for model in models}) < len(models) or len({each[2] for each in sources}) < len(sources):
+        raise SophiaError("two models or tasks have the same last name, and would share a folder: give each an --out")
+    names = ("device", "dtype", "quantize", "batch_size", "engine_args")
+    loading = _options(**{name: getattr(arguments, name) for name in names}) + ["--parallelize"] * arguments.parallelize
+    loading += _options(engine=None if arguments.engine == "native" else arguments.engine)
+    cells = list(product(models, sources))
+    for model, (kind, source, name) in arguments.shard.of(cells) if arguments.shard else cells:
+        cell = arguments.out / Path(model).name / name
+        traces, bank, recipes = cell / "traces", cell / "bank", arguments.recipe or ("paper",)
+        task = _options(task=source) if kind == "task" else []
+        asked = _options(model=model, **{kind: source}, data_dir=arguments.data_dir, max_tokens=arguments.max_tokens)
+        count = arguments.traces or (None if task else BENCHMARKS[source].paper_traces)
+        yield ["collect", *asked, *_options(limit=count, out=traces), *loading]
+        wanted = (*BUILT_BY_DEFAULT, "seal") if "seal" in recipes else ()
+        fitted = [word for recipe in wanted for word in ("--recipe", recipe)]
+        yield [
+            "build",
+            str(traces),
+            *task,
+            *fitted,
+            *_options(model=model, embedder=arguments.embedder, out=bank),
+            *loading,
+        ]
+        for recipe in recipes:
+            run, entry = cell / recipe, board / Path(model).name / f"{name}-{recipe}"
+            steering = _options(bank=bank, embedder=arguments.embedder, recipe=recipe, limit=arguments.limit)
+            yield ["run", *asked, *steering, *_options(alpha=arguments.alpha, out=run), *loading]
+            yield ["record", str(run), *_options(out=entry)]
+            yield ["leaderboard", str(board)]
 
 
 def _options(**values: object) -> list[str]:

@@ -54,18 +54,20 @@ class DevelopmentReplay:
         longest = max(seen.pieces[-1].known_at for seen in self.development)
         budget, cases = bank.max_tokens or 2 * longest, []
         for seen in self.development:
-            found = firings(recipe, seen.pieces[:-1], read_trace(recipe, seen)[:-1])
-            if first := next(found, None):
-                (piece, state), trace = first, self.traces[seen.number]
-                request = self.generator.request(bank.dataset, trace.question, budget, (), bank)
+            trace = self.traces[seen.number]
+            request = self.generator.request(bank.dataset, trace.question, budget, (), bank)
+            if recipe.starts_open:
+                cases.append((seen, request))
+            elif first := next(firings(recipe, seen.pieces[:-1], read_trace(recipe, seen)[:-1]), None):
+                piece, state = first
                 if piece.known_at < min(seen.pieces[-1].known_at, model.context - len(request.prompt)):
                     tokens = activations.token_ids(trace, model.tokenizer)[: piece.known_at]
                     cases.append((seen, replace(request, prefix=tokens, fires=True, state=state)))
         return cases[:_MOST_RESPONSES]
 
     def _outcome(self, seen: Observed, made: Generation) -> Outcome:
-        gold = self.traces[seen.number].gold
-        correct = gold is not None and find_benchmark(self.draft.dataset).grade(made, gold)
+        trace = self.traces[seen.number]
+        correct = trace.gold is not None and find_benchmark(self.draft.dataset).grade(made, trace.gold, trace.question)
         return Outcome(correct, made.truncated, any(step.overran for step in made.steps), made.tokens)
 
 

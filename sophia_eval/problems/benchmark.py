@@ -14,7 +14,18 @@ from sophia_eval.problems.row import Row
 from sophia_eval.problems.tabular import read_rows
 from sophia_eval.reasoning.generation import Generation
 
+TASK_PREFIX = "task:"  # lm-eval has a gsm8k of its own
+THINKING_BUDGET = 16384
+_PLAIN_BUDGET = 256  # lm-eval's
+
+Prompt = str | list[dict[str, str]]  # the user's turn, or whole chat messages
+
 _INSTRUCTION = "Think step by step, and put {} in \\boxed{{}}."
+
+
+def default_budget(thinks: bool) -> int:
+    """For a task that sets none. lm-eval's own would cut off all thinking."""
+    return THINKING_BUDGET if thinks else _PLAIN_BUDGET
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,8 @@ class Benchmark:
         fitting_splits: Banks are made from the first of these that a copy has.
         paper_traces: How many traces the paper collected (its Table 6), if the paper used it.
         built_in: The package makes its questions, so no local copy is looked for.
+        stop, metric: Those of an lm-eval task.
+        like, wording: For a task that includes one of ours: that one's dataset, and its own prompt, if it has one.
 
     Example:
         >>> find_benchmark("starter").prompt("What is 2 + 2?").splitlines()[-1]
@@ -36,20 +49,45 @@ class Benchmark:
     """
 
     name: str
-    source: Callable[[str], hub.Rows]
+    source: Callable[[str], hub.Rows] = lambda split: ()
     asks_for: str = "your final answer"
-    budget: int = 16384
+    budget: int | None = THINKING_BUDGET
     fitting_splits: tuple[str, ...] = ("train",)
     paper_traces: int | None = None
     built_in: bool = False
+    stop: tuple[str, ...] = ()
+    metric: str = ""
+    like: str = ""
+    wording: Callable[[str], str] | None = None
 
-    def prompt(self, question: str) -> str:
-        """The user's turn: zero-shot, the same for every model."""
-        return f"{question}\n\n{_INSTRUCTION.format(self.asks_for)}"
+    @property
+    def dataset(self) -> str:
+        """Whose questions and grader it has."""
+        return self.like or self.name
 
-    def grade(self, generation: Generation, gold: str) -> bool:
+    @property
+    def empty_prompt(self) -> Prompt:
+        """Stands for the wording of all its prompts."""
+        return self.prompt("")
+
+    def prompt(self, question: str) -> Prompt:
+        """Ours are zero-shot, and the same for every model."""
+        return self.wording(question) if self.wording else f"{question}\n\n{_INSTRUCTION.format(self.asks_for)}"
+
+    def bare(self, question: str) -> str:
+        """The part of a question by which a bank knows it, whatever the wording around it."""
+        return question
+
+    def budget_for(self, thinks: bool) -> int:
+        return self.budget or default_budget(thinks)
+
+    def grade(self, generation: Generation, gold: str, question: str = "") -> bool:
         """A response that the budget cut off, or whose thinking never ended, is wrong."""
-        return not generation.truncated and grading.grade(self.name, generation.answer or "", gold)
+        ended = not generation.truncated and generation.answer is not None
+        return ended and self.mark(generation.answer or "", gold, question)
+
+    def mark(self, answer: str, gold: str, question: str) -> bool:
+        return grading.grade(self.dataset, answer, gold)
 
     def may_have(self, split: str, data_dir: str | Path | None = None) -> bool:
         """A local copy need not have every split."""
@@ -75,7 +113,7 @@ class Benchmark:
         for index, row in enumerate(
             self._rows(split, data_dir) if questions is None else read_rows(Path(str(questions)), columns.headers)
         ):
-            gold = row_gold(self.name, row, columns)
+            gold = row_gold(self.dataset, row, columns)
             if gold is not None:
                 problems.append(Problem(self.name, split, index, read(row, columns), gold))
             elif questions is not None:
@@ -88,7 +126,7 @@ class Benchmark:
 
     def _copy(self, split: str, data_dir: str | Path | None) -> Path | None:
         folder = data_dir or os.environ.get("SOPHIA_DATA_DIR")
-        return Path(str(folder)) / self.name / f"{split}.jsonl" if folder and not self.built_in else None
+        return Path(str(folder)) / self.dataset / f"{split}.jsonl" if folder and not self.built_in else None
 
     def _rows(self, split: str, data_dir: str | Path | None) -> Iterable[Row]:
         if path := self._copy(split, data_dir):
@@ -116,8 +154,18 @@ BENCHMARKS = {
         Benchmark("starter", starter.rows, budget=1024, built_in=True),
     )
 }
+_tasks: dict[str, Benchmark] = {}
 
 
 def find_benchmark(name: str) -> Benchmark:
-    require_choice("dataset", name, BENCHMARKS)
-    return BENCHMARKS[name]
+    if name.startswith(TASK_PREFIX) and name not in _tasks:
+        raise SophiaError(f"this needs the lm-eval task {name.removeprefix(TASK_PREFIX)}: name it with --task")
+    require_choice("dataset", name, BENCHMARKS | _tasks)
+    return (BENCHMARKS | _tasks)[name]
+
+
+def remember(benchmark: Benchmark) -> Benchmark:
+    """Let `find_benchmark` find a task that has been opened."""
+    if benchmark.name not in BENCHMARKS:
+        _tasks[benchmark.name] = benchmark
+    return benchmark

@@ -12,7 +12,7 @@ from sophia_eval.problems.identity import question_hash, stem_of
 from sophia_eval.problems.row import Row, column_key
 
 FILE_SPLIT = "file"  # the split of questions that come from a user's file
-LETTERS = "ABCDE"
+LETTERS = "ABCDEFGHIJ"
 QUESTION_ROLES = ("question", "context", "options", "gold")  # the columns that a user can name
 
 
@@ -150,7 +150,7 @@ def _listed_options(row: Row, given: str | None) -> tuple[str, list[str]]:
         raise row.missing("options", [given])
     for pattern in () if given else _OPTION_COLUMNS:
         numbered = pattern.startswith(("option", "choice"))
-        for labels in ("ABCDEFGHIJ", "0123456789", "123456789")[: 3 if numbered else 1]:
+        for labels in (LETTERS, "0123456789", "123456789")[: 3 if numbered else 1]:
             names = [pattern.format(label.lower()) for label in labels]
             if len(row.filled(names[:2])) == 2:
                 return names[0], [row.text(name) for name in names[: names.index(row.filled(names)[-1]) + 1]]
@@ -160,7 +160,7 @@ def _listed_options(row: Row, given: str | None) -> tuple[str, list[str]]:
 def _as_list(row: Row, column: str) -> list[Any]:
     value = row.value(column)
     if isinstance(value, str) and re.match(r"\s*[aA] ?\)", value):  # "a ) 3 , b ) 5"
-        return [option.strip(" ,") for option in re.split(r"(?:^|(?<=[\s,]))[a-eA-E] ?\) ?", value.strip())[1:]]
+        return [option.strip(" ,") for option in re.split(r"(?:^|(?<=[\s,]))[a-jA-J] ?\) ?", value.strip())[1:]]
     value = as_list(value)
     if isinstance(value, dict):
         return [] if "text" in value else [value[key] for key in sorted(value)]

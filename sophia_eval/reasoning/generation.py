@@ -18,6 +18,7 @@ class Step:
     steered: bool = False
     overran: bool = False
     repeat: bool = False  # by its text
+    concludes: bool = False  # the model ended its reasoning with it
 
 
 @dataclass(frozen=True)

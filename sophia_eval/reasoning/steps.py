@@ -16,6 +16,7 @@ PLAIN_MARKERS = (
     *THINKING_MARKERS,
     *("Step", "So", "Now", "First", "Next", "Then", "Therefore", "Thus", "Finally", "Since", "To", "Let"),
 )
+PARAGRAPH_BREAK = "\n\n"
 _SHORTEST_COLLAPSE = 32  # tokens
 
 

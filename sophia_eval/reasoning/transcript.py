@@ -52,6 +52,18 @@ class Transcript:
     def text(self) -> str:
         return "".join(self._chunks)
 
+    @property
+    def newest(self) -> str:
+        """The text that the last token added."""
+        return self._chunks[-1] if self._chunks else ""
+
+    def just_opened(self, marker: str) -> bool:
+        """Whether the last token confirmed that a step starts with this marker."""
+        last = self.pieces[-1] if self.pieces else None
+        if not (last and last.closes and last.known_at == len(self.tokens)):
+            return False
+        return self.text[self.spans[-1][1] :].lstrip().startswith(marker)
+
     def fork(self) -> "Transcript":
         twin = copy.copy(self)
         vars(twin).update({name: value[:] for name, value in vars(self).items() if isinstance(value, list)})
@@ -83,6 +95,9 @@ class Transcript:
         if self.reasoning:
             self._close(sum(map(len, self._chunks)), len(self.tokens) - 1)
             self.reasoning = False
+
+    def end_step_here(self) -> None:
+        self._close(len(self.text), len(self.tokens))
 
     def cut_back(self) -> None:
         """End the reasoning with the last piece, and drop the tokens after it."""

@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from sophia_eval.report.measures import Measure
-from sophia_eval.steering.conditions import BASELINES, CONDITIONS
+from sophia_eval.steering.conditions import CONDITIONS, USUAL_BASELINES
 
 # Okabe and Ito's palette, which the common kinds of colour blindness keep apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#000000")
-_SHAPES = "os^Dv<>P"
+SHAPES = "os^Dv<>P"
 
 
 def render(figure: Figure, kind: str) -> bytes:
@@ -25,6 +25,11 @@ def render(figure: Figure, kind: str) -> bytes:
             data, format=kind, dpi=160, metadata={"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
         )
     return data.getvalue()
+
+
+def literal(label: str) -> str:
+    """A user's name, which a legend must not read as mathematics."""
+    return label.replace("$", r"\$")
 
 
 def _spread(value: float, low: float, high: float) -> list[list[float]]:
@@ -46,11 +51,11 @@ def accuracy_against_tokens(measures: Sequence[Measure]) -> Figure:
                 100 * acc.value,
                 _spread(100 * acc.value, 100 * acc.low, 100 * acc.high),
                 _spread(tokens.value, tokens.low, tokens.high),
-                _SHAPES[style],
+                SHAPES[style],
                 color=COLOURS[style],
                 markerfacecolor="white" if recipes.index(row[2]) % 2 else None,
                 elinewidth=0.8,
-                label=f"{row[2]}, {row[3]}".replace("$", r"\$"),
+                label=literal(f"{row[2]}, {row[3]}"),
             )
         axes.set_title(", ".join(panel), parse_math=False)
         axes.set(xlabel="Tokens a response", ylabel="Accuracy, %")
@@ -61,7 +66,8 @@ def accuracy_against_tokens(measures: Sequence[Measure]) -> Figure:
 def changes_from_greedy(entries: Mapping[str, Sequence[Measure]]) -> Figure:
     """A row for each entry, with every condition's paired difference and its interval."""
     panels = {"tokens": "Tokens a response", "acc": "Accuracy, points", "hit_rate": "Hit rate, points"}
-    styles = CONDITIONS + BASELINES
+    used = (each.condition for measures in entries.values() for each in measures if each.versus == "greedy")
+    styles = list(dict.fromkeys([*CONDITIONS, *USUAL_BASELINES, *used]))
     figure = Figure((11, 1.3 + 0.62 * len(entries)), layout="constrained")
     handles = {}
     for axes, (name, title) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
@@ -75,8 +81,9 @@ def changes_from_greedy(entries: Mapping[str, Sequence[Measure]]) -> Figure:
                     scale * change.value,
                     row - 0.5 + (at + 1) / (len(changes) + 1),
                     xerr=_spread(scale * change.value, scale * change.low, scale * change.high),
-                    fmt=_SHAPES[style],
-                    color=COLOURS[style],
+                    fmt=SHAPES[style % len(SHAPES)],
+                    color=COLOURS[style % len(COLOURS)],
+                    markerfacecolor="white" if style >= len(SHAPES) else None,
                     markersize=5,
                     elinewidth=1,
                 )
@@ -88,7 +95,7 @@ def changes_from_greedy(entries: Mapping[str, Sequence[Measure]]) -> Figure:
         [handles[style] for style in shown],
         [styles[style] for style in shown],
         loc="outside upper center",
-        ncols=len(styles),
+        ncols=min(len(styles), 8),
         frameon=False,
     )
     return figure
@@ -157,7 +164,7 @@ def _map(analysis: dict[str, Any]) -> Figure:
     points, states = np.array(analysis["map"]["points"]), np.array(analysis["map"]["states"])
     figure = Figure((6, 4.5), layout="constrained")
     axes = figure.subplots()
-    for state, colour, shape in zip(range(len(analysis["states"])), cycle(COLOURS), cycle(_SHAPES), strict=False):
+    for state, colour, shape in zip(range(len(analysis["states"])), cycle(COLOURS), cycle(SHAPES), strict=False):
         x, y = points[states == state].T
         axes.scatter(x, y, s=9, color=colour, marker=shape, linewidths=0, label=f"C{state}")
     axes.set(title=f"t-SNE of {len(points)} steps", xticks=[], yticks=[])

@@ -2,14 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import pandas as pd
 from tabulate import tabulate
 
-from sophia_eval.report.measures import measure
-from sophia_eval.report.tables import Table, tables
+from sophia_eval.errors import SophiaError
+from sophia_eval.report.measures import Measure, check_comparable, compare, measure
+from sophia_eval.report.tables import Table, comparison, tables
 from sophia_eval.store.formats import REPORT
 from sophia_eval.store.records import Scores
 
@@ -34,35 +35,41 @@ def _latex_table(table: Table) -> str:
     return f"\\begin{{table}}\n\\caption{{{caption.strip()}}}\n{grid}\n\\end{{table}}\n"
 
 
-def _csv(runs: Sequence[Scores]) -> str:
+def _csv(measures: Sequence[Measure]) -> str:
     def inert(cell: object) -> object:  # a spreadsheet would run it as a formula
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
-    rows = [{name: inert(cell) for name, cell in asdict(each).items()} for each in measure(runs)]
+    rows = [{name: inert(cell) for name, cell in asdict(each).items()} for each in measures]
     return pd.DataFrame(rows, dtype=object).to_csv(index=False, lineterminator="\n")
 
 
-def _json(runs: Sequence[Scores]) -> str:
+def _json(runs: Sequence[Scores], measures: Sequence[Measure]) -> str:
     described = [{**asdict(run.settings), **run.environment} for run in runs]
-    return (
-        json.dumps(
-            {"format": REPORT.version, "runs": described, "measures": [asdict(each) for each in measure(runs)]},
-            indent=1,
-        )
-        + "\n"
-    )
+    return json.dumps({"format": REPORT.version, "runs": described, "measures": list(map(asdict, measures))}, indent=1)
 
 
-def _html(runs: Sequence[Scores]) -> str:
-    from sophia_eval.report.viewer import report_page  # matplotlib is slow to import
+def text(runs: Sequence[Scores], kind: str, arms: Sequence[str] | None = None) -> str:
+    """All tables, or with two `arms` the difference between those."""
+    if kind in ("csv", "json"):
+        measures = compare(runs, *arms) if arms else measure(runs)
+        return _csv(measures) if kind == "csv" else _json(runs, measures) + "\n"
+    shown = [comparison(runs, *arms)] if arms else tables(runs)
+    if kind == "html":
+        from sophia_eval.report.viewer import report_page  # matplotlib is slow to import
 
-    return report_page(runs)
+        return report_page(runs, shown)
+    return "\n".join(map(_latex_table if kind == "latex" else markdown_table, shown))
 
 
-FORMATS: dict[str, Callable[[Sequence[Scores]], str]] = {
-    "markdown": lambda runs: "\n".join(map(markdown_table, tables(runs))),
-    "latex": lambda runs: "\n".join(map(_latex_table, tables(runs))),
-    "csv": _csv,
-    "json": _json,
-    "html": _html,
-}
+def figure(runs: Sequence[Scores], against: str, kind: str) -> bytes:
+    """Of accuracy against tokens, alpha or the budget."""
+    from sophia_eval.report import curves, figures
+
+    if kind not in ("png", "svg", "pdf"):
+        raise SophiaError("a figure needs a file: pass --out with a name that ends in .png, .svg or .pdf")
+    if not any(run.answers for run in runs):
+        raise SophiaError("these runs have only a hit rate, and no answers to plot: run them with --limit above 0")
+    check_comparable(runs)
+    if against == "tokens":
+        return figures.render(figures.accuracy_against_tokens(measure(runs)), kind)
+    return figures.render((curves.against_alpha if against == "alpha" else curves.against_budget)(runs), kind)

@@ -2,21 +2,26 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
+from sophia_eval.bank.presets import layers_text
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
+from sophia_eval.problems.benchmark import BENCHMARKS, TASK_PREFIX
 from sophia_eval.problems.questions import FILE_SPLIT
 from sophia_eval.reasoning.thinking import STYLES
 from sophia_eval.report.figures import changes_from_greedy, render
-from sophia_eval.report.formats import FORMATS, markdown_table, markdown_text
-from sophia_eval.report.measures import Measure, measure
+from sophia_eval.report.formats import markdown_table, markdown_text, text
+from sophia_eval.report.measures import Measure, labels, measure
 from sophia_eval.report.tables import Table, show
-from sophia_eval.steering.conditions import BASELINES
+from sophia_eval.steering.conditions import BASELINES, CONDITIONS
 from sophia_eval.store import files
 from sophia_eval.store.records import MANIFEST, Scores
+from sophia_eval.store.runs import arm_name
 
 PAGE = "README.md"
 FIGURE = "changes.svg"
@@ -43,7 +48,7 @@ def read_entries(folder: Path) -> dict[str, Scores]:
 def write_leaderboard(folder: Path) -> int:
     """Returns the number of entries."""
     entries = read_entries(folder)
-    texts = {folder / name: text.encode() for name, text in pages(entries).items()}
+    texts = {folder / name: page.encode() for name, page in pages(entries).items()}
     for path in texts:
         if path.exists() and not path.read_bytes().startswith(_MARK.strip().encode()):
             raise SophiaError(f"{path} was not generated, and would be lost: move it away")
@@ -60,45 +65,62 @@ def figure_id(entries: Mapping[str, Scores]) -> str:
 
 def pages(entries: Mapping[str, Scores]) -> dict[str, str]:
     own = {f"{name}/{PAGE}": _entry_page(name, scores) for name, scores in entries.items()}
-    return {name: _MARK + text for name, text in ({PAGE: _front_page(entries)} | own).items()}
+    return {name: _MARK + page for name, page in ({PAGE: _front_page(entries)} | own).items()}
 
 
 def remake(scores: Scores) -> list[str]:
     """The arguments of the `run` that makes these scores again, all but `--out` and a bank that does not ship."""
-    settings = scores.settings
+    settings, steps = scores.settings, [step.settings for step in scores.steps()]
     given = None if settings.delimiters in STYLES else settings.delimiters
-    prefixes = Counter(replay.state for replay in scores.replays if replay.condition == "greedy")
-    options = {
+    prefixes = Counter((each.condition, each.state) for each in scores.replays)
+    recipes = list(dict.fromkeys(each.recipe for each in steps))
+    conditions = [name for name in settings.conditions if name in CONDITIONS]
+    sampling = {name: value for name, value in (settings.sampling or {}).items() if name != "seed"}
+
+    def swept(values: Iterable[object]) -> list[object]:
+        """Nothing, where each recipe took its own from the bank."""
+        pairs = set(zip((each.recipe for each in steps), values := list(values), strict=True))
+        return list(dict.fromkeys(values)) if len(pairs) == len(recipes) * len(set(values)) else []
+
+    options: dict[str, Any] = {
         "model": settings.model.name,
         "revision": settings.model.revision,
         "dtype": settings.dtype,
         "quantize": settings.quantize,
         "think-start-token": given and given.start,
         "think-end-token": given and given.end,
-        "dataset": settings.dataset,
+        "dataset" if settings.dataset in BENCHMARKS else "task": settings.dataset.removeprefix(TASK_PREFIX),
+        "metric": settings.metric or None,
         "questions": "FILE" if any(answer.split == FILE_SPLIT for answer in scores.answers) else None,
-        "recipe": settings.recipe,
+        "recipe": " --recipe ".join(recipes).split(),
         "target": settings.target,
-        "limit": sum(answer.condition == "greedy" for answer in scores.answers),
+        "limit": len({(each.split, each.index) for each in scores.answers}),
         "prefixes": max(prefixes.values(), default=0),
         "max-tokens": settings.max_tokens,
-        "alpha": settings.alpha,
-        "layers": _layers(settings.layers),
+        "alpha": swept(each.alpha for each in steps),
+        "layers": swept(layers_text(each.layers) for each in steps),
         "seed": settings.seed,
         "min-dwell": settings.min_dwell,
+        "samples": settings.samples if settings.samples > 1 else None,
+        "gen-kwargs": ",".join(f"{name}={value}" for name, value in sampling.items()) or None,
+        "conditions": conditions if len(conditions) < len(CONDITIONS) else [],
+        "baselines": [name for name in settings.conditions if name.partition(":")[0] in BASELINES],
     }
-    baselines = [name for name in settings.conditions if name in BASELINES]
-    named = [word for name, value in options.items() if value is not None for word in (f"--{name}", str(value))]
-    return ["run", *named, *(["--baselines", *baselines] if baselines else [])]
-
-
-def _layers(layers: tuple[int, ...]) -> str:
-    unbroken = len(layers) == layers[-1] - layers[0] + 1
-    return f"{layers[0]}-{layers[-1]}" if unbroken else "+".join(map(str, layers))
+    words = {
+        name: value if isinstance(value, list) else [value] for name, value in options.items() if value is not None
+    }
+    named = [str(word) for name, values in words.items() if values for word in (f"--{name}", *values)]
+    return ["run", *named, *["--transfer"] * bool(settings.transferred_from)]
 
 
 def _pooled(scores: Scores) -> list[Measure]:
-    return [each for each in measure([scores]) if each.state is None]
+    """Over all states, and under the names of the run's arms."""
+    variants = dict(zip(labels(scores.steps()), ["", *scores.settings.variants], strict=True))
+    return [
+        replace(each, condition=arm_name(each.condition, variants[each.recipe]))
+        for each in measure([scores])
+        if each.state is None
+    ]
 
 
 def _front_page(entries: Mapping[str, Scores]) -> str:
@@ -140,6 +162,6 @@ def _entry_page(name: str, scores: Scores) -> str:
             "This command holds the settings, and remakes the run. Add `--bank` if its bank does not ship.\n",
             f"```sh\n{command}\n```\n",
             markdown_table(Table("Provenance", ["Item", "Value"], [list(pair) for pair in facts.items()])),
-            FORMATS["markdown"]([scores]),
+            text([scores], "markdown"),
         ]
     )

@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
 from sophia_eval import stats
+from sophia_eval.bank.presets import layers_text
 from sophia_eval.errors import SophiaError
+from sophia_eval.steering.conditions import CONDITIONS
 from sophia_eval.store import files
 from sophia_eval.store.records import AnswerScore, ReplayScore, Scores
 
@@ -22,7 +26,7 @@ REPLAY_MEASURES: dict[str, Callable[[Any], float]] = {
     "hit_rate": lambda replay: replay.hit,
     "overran": lambda replay: replay.overran,
 }
-_COUNTED = ("acc", "truncated", "hit_rate", "overran", "boxed")
+_COUNTED = ("acc", "truncated", "hit_rate", "overran", "boxed", "pass")
 _CONTROLS = ("random", "negative")
 
 Sample = AnswerScore | ReplayScore
@@ -54,9 +58,9 @@ def by_condition(samples: Sequence[Sample]) -> dict[str, list[Any]]:
     return groups
 
 
-def identities(samples: Sequence[Sample]) -> list[tuple[str, int]]:
+def identities(samples: Sequence[Sample]) -> list[tuple[Any, ...]]:
     return [
-        (each.question_hash, each.step) if isinstance(each, ReplayScore) else (each.split, each.index)
+        (each.question_hash, each.step) if isinstance(each, ReplayScore) else (each.split, each.index, each.sample)
         for each in samples
     ]
 
@@ -65,12 +69,13 @@ def _pairing(run: Scores) -> dict[str, Any]:
     """What two runs must share for their samples to be compared one to one."""
     settings = run.settings
     shared = {"quantize": settings.quantize, "dataset": settings.dataset, "prompt": settings.prompt}
-    return shared | {"questions": settings.questions, "budget": settings.max_tokens} if run.answers else shared
+    asked = {name: getattr(settings, name) for name in ("questions", "samples", "sampling", "stop", "metric")}
+    return shared | asked | {"budget": settings.max_tokens} if run.answers else shared
 
 
-def unpaired(one: Scores, other: Scores, also: Sequence[str] = ()) -> str:
+def unpaired(one: Scores, other: Scores, also: Sequence[str] = (), any_weights: bool = False) -> str:
     """What keeps two runs from being compared sample by sample. `also` names more settings that they must share."""
-    same = one.settings.model.same(other.settings.model)
+    same = any_weights or one.settings.model.same(other.settings.model)
     sides = [
         _pairing(run)
         | {key: getattr(run.settings, key) for key in also}
@@ -91,7 +96,12 @@ def check_comparable(runs: Sequence[Scores]) -> None:
 
 def _described(run: Scores) -> dict[str, Any]:
     """The other settings say what the arms do, and the model has tables of its own."""
-    return asdict(run.settings) | {"model": run.settings.model_label, "arms": None}
+    return asdict(run.settings) | {
+        "model": run.settings.model_label,
+        "arms": None,
+        "conditions": None,
+        "layers": layers_text(run.settings.layers),
+    }
 
 
 def labels(runs: Sequence[Scores]) -> list[str]:
@@ -103,6 +113,7 @@ def labels(runs: Sequence[Scores]) -> list[str]:
         kind = ("model", "dataset", "recipe", "target")
         rivals = [theirs for other in runs if all((theirs := _described(other))[key] == own[key] for key in kind)]
         varied = [f"{key} {own[key]}" for key in own if any(rival[key] != own[key] for rival in rivals)]
+        varied += [f"bank of {own['transferred_from']}"] if own["transferred_from"] else []
         found.append(f"{label} ({', '.join(varied)})" if varied else label)
     keys = [(run.settings.model_label, run.settings.dataset, label) for run, label in zip(runs, found, strict=True)]
     return [f"{key[2]} #{keys[:at].count(key) + 1}" if keys.count(key) > 1 else key[2] for at, key in enumerate(keys)]
@@ -110,7 +121,38 @@ def labels(runs: Sequence[Scores]) -> list[str]:
 
 def measure(runs: Sequence[Scores]) -> list[Measure]:
     check_comparable(runs)
-    return [each for run, label in zip(runs, labels(runs), strict=True) for each in _measure(run, label)]
+    steps = each_step(runs)
+    named = iter(zip(steps, labels(steps), strict=True))
+    found: list[Measure] = []
+    for run in runs:
+        own = list(islice(named, 1 + len(run.settings.variants)))
+        found += [each for step, label in own for each in _measure(step, label)]
+        if "sophia" in (arms := by_condition(run.answers)):
+            rivals = [name for name in arms if name.partition("@")[0] not in CONDITIONS or name.startswith("sophia@")]
+            found += [each for rival in rivals for each in _between(run, own[0][1], "sophia", rival)]
+    return found
+
+
+def each_step(runs: Sequence[Scores]) -> list[Scores]:
+    return [step for run in runs for step in run.steps()]
+
+
+def compare(runs: Sequence[Scores], arm: str, rival: str) -> list[Measure]:
+    """One arm's answers minus another's, in each run that has both."""
+    having = [run for run in runs if {arm, rival} <= by_condition(run.answers).keys()]
+    if not having:
+        names = dict.fromkeys(name for run in runs for name in by_condition(run.answers))
+        raise SophiaError(f"no run has answers of both {arm} and {rival}: choose among {', '.join(names)}")
+    return [
+        each for run, label in zip(having, labels(having), strict=True) for each in _between(run, label, arm, rival)
+    ]
+
+
+def _between(run: Scores, recipe: str, arm: str, rival: str) -> Iterator[Measure]:
+    groups = by_condition(run.answers)
+    for name in ("acc", "tokens", "truncated"):
+        ours, theirs = ([float(ANSWER_MEASURES[name](each)) for each in groups[one]] for one in (arm, rival))
+        yield _one(run, recipe, arm, name, None, groups[arm], ours, (rival, theirs))
 
 
 def difference(
@@ -125,47 +167,63 @@ def difference(
     )
 
 
+def _one(
+    run: Scores,
+    recipe: str,
+    condition: str,
+    name: str,
+    state: int | None,
+    samples: Sequence[Sample],
+    values: list[float],
+    rival: tuple[str, list[float]] | None = None,
+) -> Measure:
+    questions, budget = [each.question_hash for each in samples], run.settings.max_tokens
+    k = int(sum(values)) if name in _COUNTED and not rival else None
+    if rival:
+        estimate = difference(name, values, rival[1], questions, budget)
+    elif k is not None:
+        estimate = stats.share(values, questions)
+    elif name.startswith("tokens"):
+        estimate = stats.mean(values, questions, (0, budget))
+    else:
+        estimate = stats.mean(values, questions, (0, 1), unseen=(0, 1))
+    place = (
+        run.settings.model_label,
+        run.settings.dataset,
+        recipe,
+        condition,
+        name,
+        state,
+        rival[0] if rival else None,
+    )
+    return Measure(*place, estimate.value, estimate.low, estimate.high, k, len(values), len(set(questions)))
+
+
+def _best_samples(answers: Sequence[AnswerScore]) -> list[AnswerScore]:
+    """For pass@k: one row for each arm and question, which is right if any of its samples is."""
+    solved = {(each.condition, each.split, each.index) for each in answers if each.correct}
+    return [
+        replace(each, correct=(each.condition, each.split, each.index) in solved) for each in answers if not each.sample
+    ]
+
+
 def _measure(run: Scores, recipe: str) -> Iterator[Measure]:
-    def one(
-        condition: str,
-        name: str,
-        state: int | None,
-        samples: Sequence[Sample],
-        values: list[float],
-        rival: tuple[str, list[float]] | None = None,
-    ) -> Measure:
-        questions, budget = [each.question_hash for each in samples], run.settings.max_tokens
-        k = int(sum(values)) if name in _COUNTED and not rival else None
-        if rival:
-            estimate = difference(name, values, rival[1], questions, budget)
-        elif k is not None:
-            estimate = stats.share(values, questions)
-        elif name.startswith("tokens"):
-            estimate = stats.mean(values, questions, (0, budget))
-        else:
-            estimate = stats.mean(values, questions, (0, 1), unseen=(0, 1))
-        place = (
-            run.settings.model_label,
-            run.settings.dataset,
-            recipe,
-            condition,
-            name,
-            state,
-            rival[0] if rival else None,
-        )
-        return Measure(*place, estimate.value, estimate.low, estimate.high, k, len(values), len(set(questions)))
+    one = partial(_one, run, recipe)
 
     def each(
-        samples: Sequence[Sample], readers: dict[str, Callable[[Any], float]], state: int | None = None
+        samples: Sequence[Sample],
+        readers: dict[str, Callable[[Any], float]],
+        state: int | None = None,
+        shared: Sequence[str] = (),
     ) -> Iterator[Measure]:
         groups = by_condition(samples)
         for condition, own in groups.items():
             rivals = [] if condition == "greedy" else ["greedy", *(_CONTROLS if condition == "sophia" else ())]
-            if identities(own) != identities(groups.get("greedy", [])):
+            if identities(own) != identities(groups.get("greedy", own)):
                 raise SophiaError(
                     f"{condition} and greedy cover different samples, so they cannot be paired: run them again"
                 )
-            for name, read in readers.items():
+            for name, read in () if condition in shared else readers.items():
                 values = [float(read(sample)) for sample in own]
                 yield one(condition, name, state, own, values)
                 for rival in (rival for rival in rivals if rival in groups):
@@ -173,8 +231,11 @@ def _measure(run: Scores, recipe: str) -> Iterator[Measure]:
                         condition, name, state, own, values, (rival, [float(read(each)) for each in groups[rival]])
                     )
 
-    yield from each(run.answers, ANSWER_MEASURES)
-    for condition, answers in by_condition(run.answers).items():
+    shared = ["greedy"] * run.shares_greedy
+    yield from each(run.answers, ANSWER_MEASURES, shared=shared)
+    if run.settings.samples > 1:
+        yield from each(_best_samples(run.answers), {"pass": ANSWER_MEASURES["acc"]}, shared=shared)
+    for condition, answers in by_condition([each for each in run.answers if each.condition not in shared]).items():
         for name, correct in (("tokens_correct", True), ("tokens_incorrect", False)):
             if part := [answer for answer in answers if answer.correct == correct]:
                 yield one(condition, name, None, part, [answer.tokens for answer in part])

@@ -21,7 +21,9 @@ from sophia_eval.report.measures import (
 )
 from sophia_eval.report.tables import Table
 from sophia_eval.stats import Estimate, chances_of_loss
+from sophia_eval.store import files
 from sophia_eval.store.records import AnswerScore, Scores
+from sophia_eval.store.runs import arm_name
 
 # How much worse a mean may get. For tokens it is a share of the baseline's mean.
 TOLERANCES = {"hit_rate": 0.05, "overran": 0.05, "acc": 0.02, "tokens": 0.05, "truncated": 0.05}
@@ -43,17 +45,24 @@ class Finding:
     verdict: Literal["pass", "regression", "too few"]
 
 
-def compare(run: Scores, baseline: Scores, tolerances: Mapping[str, float] | None = None) -> list[Finding]:
+def compare(
+    run: Scores, baseline: Scores, tolerances: Mapping[str, float] | None = None, other_weights: bool = False
+) -> list[Finding]:
+    """On all that is paired. `left_out` says what is not."""
     for name in tolerances or ():
         require_choice("tolerance", name, TOLERANCES)
     allowed = {**TOLERANCES, **(tolerances or {})}
-    if changed := unpaired(baseline, run, also=("recipe", "target", "prefixes")):
-        raise SophiaError(f"the run and its baseline are not comparable ({changed}): run them alike")
-    pairs = [
-        pair
-        for new, old in ((run.replays, baseline.replays), (run.answers, baseline.answers))
-        for pair in _pairs(new, old, allowed)
-    ]
+    changed = unpaired(baseline, run, ("recipe", "target"), any_weights=other_weights)
+    if changed := changed or files.differences(*({"sweep": list(each.settings.variants)} for each in (baseline, run))):
+        hint = ", or pass --other-weights" * (not other_weights and not _same_weights(run, baseline))
+        raise SophiaError(f"the run and its baseline are not comparable ({changed}): run them alike{hint}")
+    pairs: list[_Pair] = []
+    for variant, new, old in zip(["", *run.settings.variants], run.steps(), baseline.steps(), strict=True):
+        if not left_out(new, old):
+            pairs += _pairs(new.replays, old.replays, allowed, variant)
+        elif not new.answers:
+            raise SophiaError(f"the run and its baseline are not comparable ({left_out(new, old)}): run them alike")
+        pairs += _pairs(new.answers, old.answers, allowed, variant)
     tests = [((now - before).tolist(), pair.questions) for pair in pairs for now, before in pair.contrasts]
     chances = chances_of_loss(tests) if tests else []
     return [
@@ -63,15 +72,29 @@ def compare(run: Scores, baseline: Scores, tolerances: Mapping[str, float] | Non
     ]
 
 
+def _same_weights(run: Scores, baseline: Scores) -> bool:
+    return run.settings.model.same(baseline.settings.model)
+
+
+def left_out(run: Scores, baseline: Scores) -> str:
+    """Why the hit rates are not paired, if they are not."""
+    if not (run.replays or baseline.replays):
+        return ""
+    if not _same_weights(run, baseline):
+        return "other weights wrote the prefixes"
+    return "the prefixes differ" * (run.settings.prefixes != baseline.settings.prefixes)
+
+
 @dataclass(frozen=True)
 class _Pair:
     """One measure's values by sample, signed so that more is worse."""
 
     name: str
+    variant: str  # of a sweep
     questions: list[str]
     now: Array
-    random_now: Array
     before: Array
+    random_now: Array
     random_before: Array
 
     @property
@@ -80,14 +103,22 @@ class _Pair:
         return [(self.now, self.before), (self.now - self.random_now, self.before - self.random_before)]
 
 
-def _pairs(new: Sequence[Sample], old: Sequence[Sample], names: Collection[str]) -> Iterator[_Pair]:
-    groups = [by_condition(side)[condition] for side in (new, old) for condition in ("sophia", "random")]
+def _pairs(new: Sequence[Sample], old: Sequence[Sample], names: Collection[str], variant: str) -> Iterator[_Pair]:
+    """Where the baseline has no random control, steering stands in for it, and so has no lead to lose."""
+    now, before = by_condition(new), by_condition(old)
+    if (new or old) and not (now["sophia"] or before["sophia"]):
+        raise SophiaError("neither run has the condition sophia, which is the one to check: add it")
+    groups = [
+        side[condition]
+        for condition in ("sophia", "random" if before["random"] else "sophia")
+        for side in (now, before)
+    ]
     if any(identities(group) != identities(groups[0]) for group in groups):
         raise SophiaError("the run and its baseline are not comparable (their samples differ): run them alike")
     readers = {} if not groups[0] else ANSWER_MEASURES if isinstance(groups[0][0], AnswerScore) else REPLAY_MEASURES
     for name in (name for name in names if name in readers):
         values = (_sign(name) * np.array([readers[name](sample) for sample in group], float) for group in groups)
-        yield _Pair(name, [sample.question_hash for sample in groups[0]], *values)
+        yield _Pair(name, variant, [sample.question_hash for sample in groups[0]], *values)
 
 
 def _sign(name: str) -> int:
@@ -103,7 +134,14 @@ def _judge(pair: _Pair, tolerance: float, chances: Sequence[float], budget: int)
         loss = gap(now, before)
         verdict = _verdict(may_fail and loss.value > tolerance and chance <= FALSE_ALARMS, len(now) >= FEWEST_SAMPLES)
         return Finding(
-            name, len(now), sign * before.mean() + 0.0, sign * now.mean() + 0.0, loss, tolerance, chance, verdict
+            arm_name(name, pair.variant),
+            len(now),
+            sign * before.mean() + 0.0,
+            sign * now.mean() + 0.0,
+            loss,
+            tolerance,
+            chance,
+            verdict,
         )
 
     tolerance *= pair.before.mean() if pair.name == "tokens" else 1
@@ -139,11 +177,13 @@ def _row(finding: Finding) -> list[str]:
 _COLUMNS = ["Measure", "n", "Baseline", "Run", "Worse by", "Tolerance", "p", "Verdict"]
 
 
-def summary(findings: Sequence[Finding], graders: tuple[int, int]) -> str:
+def summary(findings: Sequence[Finding], run: Scores, baseline: Scores) -> str:
     note = (
         f"A loss fails when it passes its tolerance, and p, which allows for all measures, is at most {FALSE_ALARMS}."
     )
-    if graders[0] != graders[1]:
+    for reason in dict.fromkeys(filter(None, map(left_out, run.steps(), baseline.steps()))):
+        note += f" The hit rate and overruns are left out, since {reason}."
+    if (graders := (run.settings.grader, baseline.settings.grader))[0] != graders[1]:
         note += f" Grader {graders[0]} marked the run and grader {graders[1]} the baseline: record the baseline again."
     rows = [_row(each) for each in findings]
     return markdown_table(Table(f"Steering check: {outcome(findings)[0]}", _COLUMNS, rows, note))
@@ -151,22 +191,24 @@ def summary(findings: Sequence[Finding], graders: tuple[int, int]) -> str:
 
 def junit_error(message: str) -> bytes:
     """For a check that could not be made."""
-    suite = ElementTree.Element("testsuite", tests="1", failures="0", errors="1", name="sophia-eval check")
-    ElementTree.SubElement(
-        ElementTree.SubElement(suite, "testcase", classname="sophia", name="comparable"), "error", message=message
-    )
-    return ElementTree.tostring(suite, "utf-8", xml_declaration=True)
+    return _suite([("comparable", "error", message)])
 
 
 def junit(findings: Sequence[Finding]) -> bytes:
-    verdicts = [finding.verdict for finding in findings]
-    counts = {"tests": len(verdicts), "failures": verdicts.count("regression"), "errors": verdicts.count("too few")}
-    suite = ElementTree.Element(
-        "testsuite", {key: str(count) for key, count in counts.items()}, name="sophia-eval check"
-    )
-    for finding in findings:
-        case = ElementTree.SubElement(suite, "testcase", classname="sophia", name=finding.name)
-        if finding.verdict != "pass":
-            message = ", ".join(f"{column}: {cell}" for column, cell in zip(_COLUMNS, _row(finding), strict=True))
-            ElementTree.SubElement(case, "failure" if finding.verdict == "regression" else "error", message=message)
+    def message(finding: Finding) -> str:
+        return ", ".join(f"{column}: {cell}" for column, cell in zip(_COLUMNS, _row(finding), strict=True))
+
+    faults = {"regression": "failure", "too few": "error"}
+    return _suite([(each.name, faults.get(each.verdict), message(each)) for each in findings])
+
+
+def _suite(cases: Sequence[tuple[str, str | None, str]]) -> bytes:
+    """Each case is a name, its kind of fault if it has one, and a message."""
+    faults = [fault for _, fault, _ in cases]
+    counts = {"tests": len(cases), "failures": faults.count("failure"), "errors": faults.count("error")}
+    suite = ElementTree.Element("testsuite", {key: str(n) for key, n in counts.items()}, name="sophia-eval check")
+    for name, fault, message in cases:
+        case = ElementTree.SubElement(suite, "testcase", classname="sophia", name=name)
+        if fault:
+            ElementTree.SubElement(case, fault, message=message)
     return ElementTree.tostring(suite, "utf-8", xml_declaration=True)

@@ -1,11 +1,14 @@
 """Laying measures out as the tables that people read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sophia_eval import grading
-from sophia_eval.report.measures import Measure, labels, measure
+from sophia_eval.bank.recipes import RECIPES
+from sophia_eval.report.measures import Measure, compare, each_step, labels, measure
+from sophia_eval.steering.conditions import CONDITIONS
 from sophia_eval.store.records import Scores
+from sophia_eval.store.runs import RunSettings
 
 MISSING = "–"
 
@@ -46,15 +49,20 @@ class _Lookup:
         """The (dataset, recipe, condition) triples that have this measure."""
         return list(dict.fromkeys(key[:3] for key in self._found if key[3] == name))
 
+    def rivals(self, row: tuple[str, str, str]) -> list[str]:
+        """Those from which it has a paired difference: the controls, then other arms."""
+        found = dict.fromkeys(key[5] for key in self._found if key[:3] == row and key[5])
+        return sorted(found, key=lambda rival: rival not in CONDITIONS)
+
 
 def tables(runs: Sequence[Scores]) -> list[Table]:
-    measures = measure(runs)
+    measures, runs = measure(runs), each_step(runs)
     made: list[Table] = []
     for model in dict.fromkeys(run.settings.model_label for run in runs):
         found = _Lookup(measures, model)
         own = [(run, label) for run, label in zip(runs, labels(runs), strict=True) if run.settings.model_label == model]
         made += [
-            _accuracy(model, found, {run.settings.grader for run, _ in own if run.answers}),
+            _accuracy(model, found, [run.settings for run, _ in own if run.answers]),
             _tokens(model, found),
             *_hit_rates(model, found, own),
             _controls(model, found),
@@ -65,21 +73,30 @@ def tables(runs: Sequence[Scores]) -> list[Table]:
 _WHO = ["Dataset", "Recipe", "Condition"]
 
 
-def _accuracy(model: str, found: _Lookup, graders: set[int]) -> Table:
-    rows = [
-        [*row, show(found.get(row, "acc")), show(found.get(row, "acc", "greedy")), show(found.get(row, "boxed"), False)]
-        for row in found.rows("acc")
+def _accuracy(model: str, found: _Lookup, runs: Sequence[RunSettings]) -> Table:
+    columns = {"Accuracy %": ("acc", None, True), "Minus greedy": ("acc", "greedy", True)}
+    note = "Brackets are 95% intervals, clustered by question. 'Boxed' is among the responses that end."
+    if counts := " or ".join(sorted({str(each.samples) for each in runs if each.samples > 1})):
+        columns |= {f"pass@{counts} %": ("pass", None, True), "Pass minus greedy": ("pass", "greedy", True)}
+        note += f" Accuracy is avg@{counts}."
+    if any(each.sampling for each in runs):
+        note += " Under sampling, 'greedy' is the unsteered model."
+    if graders := sorted({each.grader for each in runs if not each.metric}):
+        note += f" Marked by grader {' and '.join(map(str, graders))}"
+        current = graders == [grading.VERSION]
+        note += "." if current else f"; this release has {grading.VERSION}, and `regrade` applies it to a run."
+    if any(each.metric for each in runs):
+        note += " A task is marked by its own metric, and a response that is cut off is wrong."
+    columns["Boxed %"] = "boxed", None, False
+    return Table(f"Accuracy: {model}", [*_WHO, *columns], _rows(found, "acc", columns), note)
+
+
+def _rows(found: _Lookup, having: str, columns: Mapping[str, tuple[str, str | None, bool]]) -> list[list[str]]:
+    """Each column is a measure, the rival that it is paired with, and whether to show its interval."""
+    return [
+        [*row, *(show(found.get(row, name, versus), interval) for name, versus, interval in columns.values())]
+        for row in found.rows(having)
     ]
-    note = (
-        "Brackets are 95% intervals, clustered by question. 'Boxed' is among the responses that end. "
-        f"Marked by grader {' and '.join(map(str, sorted(graders)))}"
-    )
-    note += (
-        "."
-        if graders == {grading.VERSION}
-        else f"; this release has {grading.VERSION}, and `regrade` applies it to a run."
-    )
-    return Table(f"Accuracy: {model}", [*_WHO, "Accuracy %", "Minus greedy", "Boxed %"], rows, note)
 
 
 def _tokens(model: str, found: _Lookup) -> Table:
@@ -93,10 +110,7 @@ def _tokens(model: str, found: _Lookup) -> Table:
         "Steered %": ("steered", None, False),
         "Repeated steps %": ("repeated", None, False),
     }
-    rows = [
-        [*row, *(show(found.get(row, name, versus), interval) for name, versus, interval in columns.values())]
-        for row in found.rows("tokens")
-    ]
+    rows = _rows(found, "tokens", columns)
     return Table(f"Token count: {model}", [*_WHO, *columns], rows, "Means over responses, as generated.")
 
 
@@ -119,11 +133,13 @@ def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Scores, str]]) -> It
                         show(found.get(row, "hit_rate", state=state)) + (f", {overran.k} over" if overran else "")
                     )
                 cells.append(show(found.get(row, "hit_rate", "greedy")))
-            counted = [found.get((dataset, recipe, "greedy"), "hit_rate", state=state) for state in [*states, None]]
+            counted = [
+                found.get((dataset, recipe, conditions[0]), "hit_rate", state=state) for state in [*states, None]
+            ]
             behind += [*(str(each.questions) if each else MISSING for each in counted), ""]
         goto = own[0].settings.target is not None
-        goal = "in the target state" if goto else "in another state" if states else "and repeats no earlier one"
-        note = f"A hit is a next step that closes {goal}. 'Over' counts overruns, which are never hits."
+        goal = RECIPES[name].goal if (name := own[0].settings.recipe) in RECIPES else "that its recipe accepts"
+        note = f"A hit is a next step {goal}. 'Over' counts overruns, which are never hits."
         yield Table(f"{'Reach' if goto else 'Hit'} rate %: {model}, {recipe}", columns, [*rows, behind], note)
 
 
@@ -133,6 +149,14 @@ def _controls(model: str, found: _Lookup) -> Table:
         [*row[:2], rival, *(show(found.get(row, name, rival)) for name in columns.values())]
         for row in dict.fromkeys(found.rows("acc") + found.rows("hit_rate"))
         if row[2] == "sophia"
-        for rival in ("greedy", "random", "negative")
+        for rival in found.rivals(row)
     ]
     return Table(f"Sophia minus each control, paired: {model}", [*_WHO[:2], "Control", *columns], rows)
+
+
+def comparison(runs: Sequence[Scores], arm: str, rival: str) -> Table:
+    rows: dict[tuple[str, ...], list[str]] = {}
+    for each in compare(runs, arm, rival):
+        rows.setdefault((each.model, each.dataset, each.recipe), []).append(show(each))
+    columns = ["Model", "Dataset", "Run", "Accuracy %", "Tokens", "Cut off %"]
+    return Table(f"{arm} minus {rival}, paired", columns, [[*who, *cells] for who, cells in rows.items()])

@@ -6,33 +6,44 @@ from itertools import pairwise, zip_longest
 from typing import Any
 
 from sophia_eval.reasoning.generation import Generation
+from sophia_eval.report import curves
 from sophia_eval.report.figures import accuracy_against_tokens
-from sophia_eval.report.measures import labels, measure
+from sophia_eval.report.measures import each_step, labels, measure
 from sophia_eval.report.pages import embedded, page
-from sophia_eval.report.tables import tables
+from sophia_eval.report.tables import Table
 from sophia_eval.store.records import Scores
 from sophia_eval.store.runs import Answer
 
 _FLAGS = ("fired", "steered", "overran", "repeat")
 
 
-def report_page(runs: Sequence[Scores]) -> str:
+def report_page(runs: Sequence[Scores], tables: Sequence[Table]) -> str:
+    steps = each_step(runs)
     views = [
         {"name": f"{run.settings.model_label}, {run.settings.dataset}, {label}", "questions": _questions(run)}
-        for run, label in zip(runs, labels(runs), strict=True)
+        for run, label in zip(steps, labels(steps), strict=True)
         if run.texts
     ]
-    figure = embedded(accuracy_against_tokens(measure(runs))) if any(run.answers for run in runs) else None
-    return page("report.html", tables=tables(runs), figure=figure, views=views)
+    figures = {}
+    if any(run.answers for run in runs):
+        figures["Accuracy against tokens"] = accuracy_against_tokens(measure(runs))
+        figures["Accuracy against the budget"] = curves.against_budget(runs)
+    if curves.sweeps_alpha(runs):
+        figures["Accuracy and tokens against alpha"] = curves.against_alpha(runs)
+    return page(
+        "report.html", tables=tables, figures={title: embedded(each) for title, each in figures.items()}, views=views
+    )
 
 
 def _questions(run: Scores) -> list[dict[str, Any]]:
-    grouped: dict[int, dict[str, Answer]] = defaultdict(dict)
+    grouped: dict[str, dict[str, Answer]] = defaultdict(dict)
     for answer in run.texts:
-        grouped[answer.index][answer.condition] = answer
+        number = f"{answer.index}.{answer.sample}" if run.settings.samples > 1 else str(answer.index)
+        grouped[number][answer.condition] = answer
     questions = []
     for index, answers in grouped.items():
-        greedy, sophia = answers["greedy"], answers["sophia"]
+        greedy = answers["greedy"]
+        sophia = answers.get("sophia", greedy)
         filters = {
             "fixed": sophia.correct and not greedy.correct,
             "broken": greedy.correct and not sophia.correct,

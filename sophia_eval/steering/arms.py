@@ -37,6 +37,7 @@ class Arm:
         target, min_dwell: For the recipe.
         sampling: How tokens are chosen.
         label: Tells apart the arms of a sweep, which share a condition.
+        setting: The cap on thinking for `budget`, and the confidence at which `deer` exits.
 
     Example:
         >>> [Arm("sophia", "finish", alpha, label=f"alpha {alpha}").name for alpha in (0.01, 0.02)]
@@ -52,6 +53,7 @@ class Arm:
     min_dwell: int = 2
     sampling: Sampling = field(default_factory=Sampling)
     label: str = ""
+    setting: float | None = None
 
     @property
     def name(self) -> str:

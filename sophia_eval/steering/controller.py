@@ -21,6 +21,7 @@ class Patch:
 
     layers: tuple[int, ...]
     offsets: Array
+    relative: bool = True  # if not, the offsets are added as they are
 
 
 class Policy:
@@ -31,7 +32,7 @@ class Policy:
         self.condition = arm.condition
         self.recipe: BaseRecipe = find_recipe(arm.recipe)(bank, arm.target, arm.min_dwell)
         self.alpha = self.recipe.fitted.alpha if arm.alpha is None else arm.alpha
-        self.layers = arm.layers or bank.layers
+        self.layers = arm.layers or self.recipe.layers
         self.seed = bank.seed if arm.seed is None else arm.seed
         self._patches: dict[int | None, Patch] = {}
         if self.recipe.fitted.source not in (None, source_hash(self.recipe.fitted_by())):
@@ -59,19 +60,22 @@ class Policy:
             raise SophiaError(
                 f"recipe {self.recipe.name} gave a vector that is not [layer, width]: mend its `direction`"
             )
+        direction, alpha = direction[[bank.layers.index(layer) for layer in self.layers]], self.alpha
         if self.condition == "random":
             # One direction for all layers: independent draws would partly cancel, and make a weaker control.
             rng = np.random.default_rng(stable_seed(self.seed, state, bank.dataset, sample, step))
-            return self._scaled(np.tile(rng.standard_normal(direction.shape[1]), (len(self.layers), 1)), self.alpha)
+            drawn = np.tile(rng.standard_normal(direction.shape[1]), (len(self.layers), 1))
+            lengths = np.linalg.norm(direction, axis=1, keepdims=True)
+            return self._scaled(drawn if self.recipe.relative else lengths * unit(drawn), alpha)
         if state not in self._patches:
-            direction = direction[[bank.layers.index(layer) for layer in self.layers]]
-            self._patches[state] = self._scaled(direction, -self.alpha if self.condition == "negative" else self.alpha)
+            self._patches[state] = self._scaled(direction, -alpha if self.condition == "negative" else alpha)
         return self._patches[state]
 
     def _scaled(self, direction: Array, alpha: float) -> Patch:
         if not np.isfinite(direction).all():
             raise SophiaError(f"recipe {self.recipe.name} gave a non-finite vector: mend its `direction`")
-        return Patch(self.layers, (alpha * unit(direction)).astype(np.float32))
+        relative = self.recipe.relative
+        return Patch(self.layers, (alpha * (unit(direction) if relative else direction)).astype(np.float32), relative)
 
 
 class Controller:
@@ -87,12 +91,17 @@ class Controller:
         self.steered: set[int] = set()
         self.steered_tokens = 0
         self._banned: tuple[str, ...] = ()
+        self._only_at = ""
         self._sample = sample
 
     @property
     def banned(self) -> tuple[str, ...]:
         """Words that may not be written next, while the model reasons."""
         return NO_WAIT if self.arm.condition == "nowait" else self._banned
+
+    def patch_for(self, text: str) -> Patch | None:
+        """For the token that has just added this text."""
+        return self.patch if self._only_at in text else None
 
     def consult(self, history: History, step: int) -> None:
         """A piece has ended, and what follows belongs to `step`."""
@@ -108,13 +117,12 @@ class Controller:
         if self.arm.condition != "greedy":
             self.pending = action = CUT if self.arm.condition == "cut" else action
             self.patch = self.policy.patch(state, self._sample, step) if action.patch else None
-            self._banned = action.ban
+            self._banned, self._only_at = action.ban, action.only_at
 
     def release(self) -> None:
         self.open, self.patch, self.pending, self._banned = False, None, None, ()
 
     def count(self, step: int) -> None:
-        """The next token is about to be chosen under the current patch."""
-        if self.patch:
-            self.steered.add(step)
-            self.steered_tokens += 1
+        """The next token is about to be chosen under a patch."""
+        self.steered.add(step)
+        self.steered_tokens += 1

@@ -1,6 +1,6 @@
 """What an engine is asked for, and what it gives back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sophia_eval.bank.presets import probe_layer
 from sophia_eval.bank.store import Bank
@@ -26,6 +26,10 @@ class Request:
     fires: bool = False  # the gate is known to fire there, for `state`, so rounding cannot leave it shut
     state: int | None = None
     one_step: bool = False  # stop when the step after the prefix closes or overruns
+
+    def again(self, turn: int) -> "Request":
+        """The same question with other random numbers. Turn 0 is this one."""
+        return replace(self, sample=f"{self.sample}/{turn}") if turn else self
 
     @property
     def rules(self) -> StepRules:

@@ -2,11 +2,11 @@
 
 An engine drives it in turns. It chooses each arm's token as `draws` says, and forks the arms that disagree.
 It gives `push` the token, computes the needs that come back, and hands them to `decide`.
-It forks again where the decisions differ, calls `apply`, and feeds the model the newest token under that patch.
+It forks again where the decisions differ, calls `apply`, and feeds the model the tokens past `unchanged`, the last
+one under that patch.
 """
 
 import copy
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,13 +16,15 @@ from sophia_eval.bank.recipes import Action, BaseRecipe, History, Signal
 from sophia_eval.hashing import stable_seed
 from sophia_eval.reasoning.generation import Ending, Generation, Step
 from sophia_eval.reasoning.states import Array
-from sophia_eval.reasoning.steps import repeats
 from sophia_eval.reasoning.thinking import answer_start
 from sophia_eval.reasoning.transcript import Piece, Transcript
+from sophia_eval.steering import account, exits
+from sophia_eval.steering.conditions import CLOSE, CUT, EXITS
 from sophia_eval.steering.controller import Controller
+from sophia_eval.steering.exits import Move, Trial
 from sophia_eval.steering.request import Request, Result
 from sophia_eval.steering.stops import Stops
-from sophia_eval.steering.turn import Decision, Draw, Need, Setup
+from sophia_eval.steering.turn import Decision, Draw, Need, Setup, signals_of
 
 
 class Rollout:
@@ -40,16 +42,16 @@ class Rollout:
         self.ending: Ending | None = None
         self.replaying = bool(request.prefix)  # the prefix's last token awaits its decision
         self.forced: tuple[int, ...] = ()  # the tokens that must come next
+        self.spent = len(request.prefix)  # tokens, those that were dropped included
+        self.unchanged = max(self.spent - 1, 0)  # after `apply`: how many of `tokens` the model has read as they stand
         self._setup = setup
-        self._signals = setup.signals(request)
         policies = setup.policies(request)
         self._controllers = {
             place: Controller(arm, policy, request.sample)
             for place, (arm, policy) in enumerate(zip(request.arms, policies, strict=True))
         }
-        # Recipes that use one part of the bank read alike, and share a history.
-        self._readers = {policy.recipe.fitted_by(): policy.recipe for policy in policies if policy}
-        self._histories = {owner: History() for owner in self._readers}
+        self._histories: dict[type[BaseRecipe], History] = {}
+        self._choose_readers()
         vocabulary = setup.vocabulary
         opened = vocabulary.opened_by(request.prompt)
         self._transcript = Transcript(vocabulary.decode, request.rules, bool(opened), opened or vocabulary.delimiters)
@@ -58,7 +60,13 @@ class Rollout:
         self._asked = self._observed = 0  # pieces
         self._stops = Stops(request.stop, thinker=bool(vocabulary.delimiters))
         self._budget = min(request.max_tokens, setup.context - len(request.prompt))
-        self._exit: _Exit | None = None
+        self._closed = False  # the reasoning was ended by force
+        self._cue: _Cue | None = None
+        self._trial: Trial | None = None
+        self._tried = 0
+        for controller in self._controllers.values():
+            if controller.policy and controller.policy.recipe.starts_open and not request.prefix:
+                controller.fire(controller.policy.recipe.act(History()), None, 0)
 
     @property
     def arms(self) -> list[int]:
@@ -76,23 +84,35 @@ class Rollout:
     def draws(self) -> list[Draw]:
         return [self._draw(controller) for controller in self._controllers.values()]
 
-    def push(self, token: int) -> list[Need]:
+    @property
+    def weighs(self) -> bool:
+        """Whether `push` needs the next token's probability."""
+        return bool(self._trial and not self.forced)
+
+    def push(self, token: int, probability: float = 1.0) -> list[Need]:
         """Take the next token, and end the response if it is the last."""
         forced, self.forced = bool(self.forced), self.forced[1:]
         transcript, hidden = self._transcript, self._setup.vocabulary.hidden
         chunk = transcript.push(token)
+        self.spent, self.unchanged = self.spent + 1, len(transcript.tokens) - 1
+        if self._trial:
+            self._trial = self._trial if forced else self._trial.after(chunk, probability)
+            if self.spent >= self._budget:
+                self._drop_trial()
+                self._end("budget")
+            return self.needs()
         if not forced:
             self._stops = self._stops.after(chunk, transcript.segmenter)
-        elif self._exit:  # the answer, and the search for its end, start after the cue
-            self._exit = replace(self._exit, answer_start=transcript.segmenter.position)
+        elif self._cue:  # the answer, and the search for its end, start after the cue
+            self._cue = replace(self._cue, answer_start=transcript.segmenter.position)
         if not forced and (token in self._setup.end_tokens or hidden.get(token) in self.request.stop):
             self._end("end")
         elif self._stops.at is not None:
             self._end("stop")
         elif self.request.one_step and any(each.closes or each.overran for each in transcript.pieces[self._replayed :]):
             self._end("step")
-        elif len(transcript.tokens) >= self._budget:
-            answered = self._exit and "}" in transcript.text[self._exit.answer_start :]  # closed its box, then went on
+        elif self.spent >= self._budget:
+            answered = self._cue and "}" in transcript.text[self._cue.answer_start :]  # closed its box, then went on
             self._end("stop" if answered else "budget")
         return self.needs()
 
@@ -116,20 +136,17 @@ class Rollout:
             if self.ending or not self._transcript.reasoning:
                 controller.release()
         self.replaying = False
-        return [Decision(each.patch, _writes_or_stops(each.pending)) for each in self._controllers.values()]
+        return [self._decision(controller) for controller in self._controllers.values()]
 
     def apply(self, decision: Decision) -> list[Need]:
-        """Carry out what all arms on this line have decided. It may drop tokens, add one, or end the response."""
-        action = decision.action
-        if action and action.stop:
-            self._end("stop")
-        elif action and action.answer_within is not None:
-            self._leave_reasoning(action.force, action.answer_within)
-        elif action:
-            self.forced = tuple(self._setup.vocabulary.encode(action.force))
+        """Carry out what all arms on this line have decided. It may drop tokens, add some, or end the response."""
+        if decision.move:
+            self._make(decision.move)
+        elif decision.action:
+            self._do(decision.action)
         for controller in self._controllers.values():
             controller.pending = None
-            if not (self.ending or self.forced or self._exit):
+            if decision.patch and self._transcript.reasoning and not (self.ending or self.forced):
                 controller.count(len(self._transcript.spans))
         return self.needs()
 
@@ -139,6 +156,8 @@ class Rollout:
         twin._controllers = {place: self._controllers.pop(place) for place in arms}
         twin._transcript = self._transcript.fork()
         twin._histories = {owner: history.fork() for owner, history in self._histories.items()}
+        for line in (self, twin):
+            line._choose_readers()
         return twin
 
     def results(self) -> list[Result]:
@@ -164,21 +183,73 @@ class Rollout:
         if not (ending == "step" and transcript.pieces[-1].closes):
             transcript.finish()
 
-    def _leave_reasoning(self, text: str, answer_within: int) -> None:
+    def _choose_readers(self) -> None:
+        """Recipes that use one part of the bank read alike, and share a history. Nothing is read for arms that left."""
+        recipes = [each.policy.recipe for each in self._controllers.values() if each.policy]
+        self._readers = {recipe.fitted_by(): recipe for recipe in recipes}
+        self._histories = {owner: self._histories.get(owner) or History() for owner in self._readers}
+        self._signals = signals_of(self.request, recipes)
+
+    def _decision(self, controller: Controller) -> Decision:
+        if controller.arm.condition in EXITS and not self.ending:
+            budget = self.request.max_tokens
+            return Decision(move=exits.next_move(controller.arm, self._transcript, budget, self._trial, self._tried))
+        action, patch = controller.pending, controller.patch_for(self._transcript.newest)
+        if not action or (action.close and self.request.one_step):  # the hit rate needs a next step to judge
+            return Decision(patch)
+        if action.stop or action.close or action.answer_within is not None:
+            return Decision(None, action)
+        return Decision(patch, action if action.force else None)
+
+    def _do(self, action: Action) -> None:
+        if action.stop:
+            self._end("stop")
+        elif action.close or action.answer_within is not None:
+            self._leave_reasoning(action)
+        else:
+            self.forced = tuple(self._setup.vocabulary.encode(action.force))
+
+    def _make(self, move: Move) -> None:
+        if move is Move.TRY:
+            self._trial, self._tried = Trial(self._transcript.fork(), self.pieces[-1].end), self._tried + 1
+            self._transcript.cut_back()
+            self._force(self._setup.vocabulary.encode(exits.DEER_CUE))
+            return
+        if move is Move.CAP:
+            self._transcript.end_step_here()
+        else:
+            self._drop_trial()
+        if move is not Move.RESUME:
+            self._leave_reasoning(CLOSE)
+
+    def _drop_trial(self) -> None:
+        assert self._trial
+        self._transcript, self.unchanged, self._trial = self._trial.interrupted.fork(), self._trial.kept, None
+        self.forced = ()
+
+    def _leave_reasoning(self, action: Action) -> None:
         transcript, segmenter = self._transcript, self._transcript.segmenter
-        cue = self._setup.vocabulary.encode((segmenter.styles[0].end if segmenter.thinking else "") + text)
-        spent = len(transcript.tokens)
-        room = min(answer_within, self._budget - spent - len(cue))
-        if room <= 0:
+        if action.answer_within is None and not segmenter.thinking:  # there is nothing to close
+            action = CUT
+        closer = "\n" * action.close + segmenter.styles[0].end if segmenter.thinking else ""
+        cue = self._setup.vocabulary.encode(closer + action.force)
+        if self.spent + len(cue) >= self._budget:
             self._end("budget")
             return
         transcript.cut_back()
-        kept = len(transcript.tokens)
-        self._exit = _Exit(spent - kept, segmenter.position, kept + len(cue), segmenter.position)
-        self._budget, self.forced = kept + len(cue) + room, tuple(cue)
-        self._stops = Stops((*self.request.stop, "\n"), seen=" ")
-        if cue:
-            self.push(cue[0])
+        self._closed = True
+        if action.answer_within is not None:
+            self._cue = _Cue(segmenter.position, len(transcript.tokens) + len(cue), segmenter.position)
+            self._budget = min(self._budget, self.spent + len(cue) + action.answer_within)
+            self._stops = Stops((*self.request.stop, "\n"), seen=" ")
+        self._force(cue)
+
+    def _force(self, tokens: Sequence[int]) -> None:
+        """The first takes the place of those that were just dropped."""
+        unchanged, self.forced = min(self.unchanged, len(self.tokens) - (not tokens)), tuple(tokens)
+        if tokens:
+            self.push(tokens[0])
+        self.unchanged = unchanged
 
     def _observe(self, signals: Mapping[Need, Array]) -> None:
         transcript = self._transcript
@@ -208,13 +279,17 @@ class Rollout:
     def _generation(self, controller: Controller) -> Generation:
         transcript, segmenter = self._transcript, self._transcript.segmenter
         text = transcript.text[: self._stops.at]
-        steps = self._steps(controller, len(text))
-        if self._exit and not (segmenter.thinking and steps):  # without thinking, the answer is the last step
-            steps.append(Step(self._exit.start, len(text), len(self.tokens) - self._exit.cue_end, fired=True))
+        states = self._histories[controller.policy.recipe.fitted_by()].states if controller.policy else []
+        steps = account.steps(transcript, controller, states, len(text))
+        ended = segmenter.end is not None or (self.ending == "end" and not segmenter.thinking)
+        if ended and steps and not self._closed:
+            steps[-1] = replace(steps[-1], concludes=True)
+        if self._cue and not (segmenter.thinking and steps):  # without thinking, the answer is the last step
+            steps.append(Step(self._cue.start, len(text), len(self.tokens) - self._cue.end, fired=True))
         assert self.ending
         return Generation(
             text,
-            len(self.tokens) + (self._exit.dropped if self._exit else 0),
+            self.spent,
             controller.steered_tokens,
             self.ending,
             segmenter.thinking,
@@ -222,37 +297,11 @@ class Rollout:
             answer_start(text, segmenter.styles[0] if len(segmenter.styles) == 1 else None, segmenter.thinking),
         )
 
-    def _steps(self, controller: Controller, length: int) -> list[Step]:
-        transcript = self._transcript
-        states = next((history.states for history in self._histories.values() if history.states), [])
-        sizes: Counter[int] = Counter()
-        for piece in transcript.pieces:
-            sizes[piece.step] += piece.end - piece.start
-        overran, repeated = {piece.step for piece in transcript.pieces if piece.overran}, repeats(transcript.step_texts)
-        return [
-            Step(
-                start=min(start, length),
-                end=min(end, length),
-                tokens=sizes[at],
-                state=states[at] if at < len(states) else None,
-                fired=at in controller.fired,
-                steered=at in controller.steered,
-                overran=at in overran,
-                repeat=repeated[at],
-            )
-            for at, (start, end) in enumerate(transcript.spans)
-        ]
-
 
 @dataclass(frozen=True)
-class _Exit:
-    """Where a gate ended the reasoning and prompted for the answer."""
+class _Cue:
+    """Where a gate ended the reasoning and prompted for a short answer."""
 
-    dropped: int  # tokens
-    start: int  # of the cue, in characters
-    cue_end: int  # in tokens
+    start: int  # in characters
+    end: int  # in tokens
     answer_start: int  # in characters
-
-
-def _writes_or_stops(action: Action | None) -> Action | None:
-    return action if action and (action.force or action.stop or action.answer_within is not None) else None

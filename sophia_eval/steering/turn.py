@@ -1,14 +1,15 @@
 """What an engine and a rollout hand each other in a turn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from sophia_eval.bank.recipes import Action, Signal
+from sophia_eval.bank.recipes import Action, BaseRecipe, Signal
 from sophia_eval.bank.store import Bank
 from sophia_eval.reasoning.thinking import Delimiters
 from sophia_eval.steering.arms import Arm, Sampling
 from sophia_eval.steering.controller import Patch, Policy
+from sophia_eval.steering.exits import Move
 from sophia_eval.steering.request import Request
 
 
@@ -42,8 +43,12 @@ class Setup:
         return [self._policies[arm, request.bank] if arm.recipe and request.bank else None for arm in request.arms]
 
     def signals(self, request: Request) -> set[Signal]:
-        wanted = {signal for policy in self.policies(request) if policy for signal in policy.recipe.signals}
-        return wanted | {Signal.PROBE} if request.record else wanted
+        return signals_of(request, (policy.recipe for policy in self.policies(request) if policy))
+
+
+def signals_of(request: Request, recipes: Iterable[BaseRecipe]) -> set[Signal]:
+    wanted = {signal for recipe in recipes for signal in recipe.reads}
+    return wanted | {Signal.PROBE} if request.record else wanted
 
 
 @dataclass(frozen=True)
@@ -72,3 +77,4 @@ class Decision:
 
     patch: Patch | None = None
     action: Action | None = None  # only one that writes or stops
+    move: Move | None = None

@@ -23,6 +23,17 @@ class ArrayCache:
         self._folder = traces / "cache" / f"{kind}-{digest(*depends_on)}"
         self._sound: set[int] = set()
 
+    @classmethod
+    def named(cls, traces: Path, name: str) -> "ArrayCache":
+        """By its folder's name, whatever it depends on."""
+        cache = cls(traces, "")
+        cache._folder = cache._folder.with_name(name)
+        return cache
+
+    @classmethod
+    def all_in(cls, traces: Path) -> dict[str, "ArrayCache"]:
+        return {each.name: cls.named(traces, each.name) for each in traces.glob("cache/*")}
+
     def _path(self, number: int) -> Path:
         return self._folder / f"{number:06}.safetensors"
 

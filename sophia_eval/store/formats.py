@@ -31,12 +31,14 @@ class Format:
                 f"{path.parent} has no {path.name}: name a folder that `sophia-eval {self.maker}` has finished"
             )
         with files.parsing(path):
-            stored: Json = json.loads(path.read_bytes())
-            version = stored.pop("format")
-            if version > self.version:
-                raise SophiaError(
-                    f"{path} has format {version}, and this release reads {self.version}: upgrade sophia-eval"
-                )
+            return self.unpacked(path, json.loads(path.read_bytes()))
+
+    def unpacked(self, path: Path, stored: Json) -> tuple[Json, int]:
+        version = stored.pop("format")
+        if version > self.version:
+            raise SophiaError(
+                f"{path} has format {version}, and this release reads {self.version}: upgrade sophia-eval"
+            )
         return stored, version
 
     def upgrade(self, stored: Json, version: int) -> Json:

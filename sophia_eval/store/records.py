@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass, field, fields
+from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from sophia_eval.hashing import digest
 from sophia_eval.store import files, runs
 from sophia_eval.store.formats import RECORD
 from sophia_eval.store.runs import Answer, ReplayedStep, Run, RunSettings
+from sophia_eval.store.shards import require_whole
 
 MANIFEST = "record.json"
 
@@ -33,13 +34,15 @@ class AnswerScore:
     steps: int
     repeats: int  # steps that repeat an earlier one
     boxed: bool | None = None  # its answer has a box. Format 1 does not say
+    sample: int = 0
 
     @staticmethod
     def of(answer: Answer) -> "AnswerScore":
         made = answer.generation
         who = answer.condition, answer.question_hash, answer.split, answer.index
         counts = made.tokens, made.steered_tokens, len(made.steps), sum(step.repeat for step in made.steps)
-        return AnswerScore(*who, answer.correct, made.truncated, *counts, grading.is_boxed(made.answer or ""))
+        boxed = grading.is_boxed(made.answer or "")
+        return AnswerScore(*who, answer.correct, made.truncated, *counts, boxed, answer.sample)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class ReplayScore:
 
 
 _TABLES = {"answers": AnswerScore, "replays": ReplayScore}
+STORED = ("settings", "environment", *_TABLES)
 
 
 @dataclass(frozen=True)
@@ -67,18 +71,45 @@ class Scores:
     replays: tuple[ReplayScore, ...]
     texts: tuple[Answer, ...] = field(default=(), compare=False)  # at hand in a run, and never in a record
     hash: str = field(default="", compare=False)  # of a record, as it is stored
+    shares_greedy: bool = field(default=False, compare=False)  # with an earlier step of its sweep
 
     @staticmethod
     def of(run: Run) -> "Scores":
         answers, replays = tuple(map(AnswerScore.of, run.answers)), tuple(map(ReplayScore.of, run.replays))
         return Scores(run.settings, run.environment, answers, replays, run.answers)
 
+    def steps(self) -> list["Scores"]:
+        """Each step of a sweep as a run of its own, with greedy's answers. The first also has the baselines."""
+        return [self._step(label, changes) for label, changes in {"": {}, **self.settings.variants}.items()]
+
+    def _step(self, label: str, changes: dict[str, Any]) -> "Scores":
+        def own(rows: Sequence[Any], shared: str | None) -> Any:
+            named = ((row, *row.condition.partition("@")[::2]) for row in rows)
+            return tuple(
+                replace(row, condition=condition) if variant else row
+                for row, condition, variant in named
+                if variant == label or row.condition == shared
+            )
+
+        answers, replays, texts = own(self.answers, "greedy"), own(self.replays, None), own(self.texts, "greedy")
+        conditions = tuple(dict.fromkeys(row.condition for row in (*answers, *replays)))
+        settings = replace(self.settings, **changes, variants={}, conditions=conditions)
+        settings = replace(settings, layers=tuple(settings.layers))
+        return Scores(settings, self.environment, answers, replays, texts, self.hash, bool(label))
+
     @staticmethod
-    def load(folder: Path, regrade: bool = False) -> "Scores":
-        """From a run's folder, or a record's. Only a run has the text to `regrade` by."""
-        if not (folder / MANIFEST).exists():
+    def load(folder: Path, regrade: bool = False, part: bool = False) -> "Scores":
+        """From a run's folder, or a record's. Only a run has the text to `regrade` by. A shard needs `part`."""
+        if (folder / MANIFEST).exists():
+            scores = Scores._of_record(folder)
+        else:
             run = Run.load(folder)
-            return Scores.of(run.regraded() if regrade and run.settings.grader != grading.VERSION else run)
+            scores = Scores.of(run.regraded() if regrade and run.settings.grader != grading.VERSION else run)
+        require_whole(folder, None if part else scores.settings.shard)
+        return scores
+
+    @staticmethod
+    def _of_record(folder: Path) -> "Scores":
         head, version = RECORD.read(folder / MANIFEST)
         tables = {}
         for name in _TABLES:
@@ -91,7 +122,7 @@ class Scores:
                 name: [{column: cell or None for column, cell in zip(columns, row, strict=True)} for row in table]
                 for name, (columns, *table) in tables.items()
             }
-            return _SCORES.validate_python(RECORD.upgrade(head, version) | rows)
+            return SCORES.validate_python(RECORD.upgrade(head, version) | rows)
 
     def save(self, folder: Path, overwrite: bool = False) -> None:
         """Write a record."""
@@ -99,7 +130,7 @@ class Scores:
             raise SophiaError(f"{folder} holds a run: give the record a folder of its own")
         if not overwrite and not (folder / MANIFEST).exists():
             files.require_empty(folder)
-        elif not overwrite and Scores.load(folder) != self:
+        elif not overwrite and Scores.load(folder, part=True) != self:
             raise SophiaError(f"{folder} holds another record: choose another --out, or pass --overwrite")
         head = json.loads(json.dumps({"settings": asdict(self.settings), "environment": self.environment}))
         tables = {name: _cells(kind, getattr(self, name)) for name, kind in _TABLES.items()}
@@ -138,4 +169,4 @@ def _hash_in_format_1(head: dict[str, Any], tables: dict[str, list[list[str]]]) 
     return digest(head["settings"], head["environment"], rows)
 
 
-_SCORES = TypeAdapter(Scores)
+SCORES = TypeAdapter(Scores)

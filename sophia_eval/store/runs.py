@@ -1,5 +1,6 @@
 """A stored run: its settings, and the response to each sample under each arm."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from sophia_eval import grading
-from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.benchmark import BENCHMARKS, find_benchmark
 from sophia_eval.reasoning.generation import Generation
 from sophia_eval.reasoning.thinking import Delimiters
 from sophia_eval.store import files
 from sophia_eval.store.formats import RUN
 from sophia_eval.store.identity import ModelId
+from sophia_eval.store.shards import Shard
 
 SETTINGS = "run.json"
 RESULTS = "results.json"
@@ -32,7 +34,7 @@ class RunSettings:
     bank: str
     states: int
     recipe: str
-    alpha: float
+    alpha: float | None
     layers: tuple[int, ...]
     seed: int
     target: int | None
@@ -46,10 +48,27 @@ class RunSettings:
     delimiters: Delimiters | None = None
     stopping: tuple[int, ...] = ()  # the context length, then the end-of-text tokens
     arms: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's settings, by its name
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # a sweep's further steps: what each changes here
+    samples: int = 1  # responses to each question
+    sampling: dict[str, float] | None = None
+    stop: tuple[str, ...] = ()
+    metric: str = ""  # of the lm-eval task that marked it, with its filter
+    transferred_from: str | None = None  # the bank's dataset, if the run has another, or another prompt
+    shard: Shard | None = None
 
     @property
     def model_label(self) -> str:
         return f"{self.model.name} ({self.quantize})" if self.quantize else self.model.name
+
+
+def arm_name(condition: str, variant: str) -> str:
+    return f"{condition}@{variant}" if variant else condition
+
+
+def variant_label(own: Mapping[str, Any], first: Mapping[str, Any]) -> str:
+    """What a step of a sweep changes from the first."""
+    changed = {name: value for name, value in own.items() if value != first[name]}
+    return ",".join(value if name == "recipe" else f"{name}={value}" for name, value in changed.items())
 
 
 @dataclass(frozen=True)
@@ -62,6 +81,7 @@ class Answer:
     gold: str
     correct: bool
     generation: Generation
+    sample: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +106,8 @@ class Run:
 
     def regraded(self) -> "Run":
         """With the verdicts of this release's grader."""
+        if self.settings.dataset not in BENCHMARKS:  # only its lm-eval task can mark it
+            return self
         grade = find_benchmark(self.settings.dataset).grade
         answers = tuple(replace(each, correct=grade(each.generation, each.gold)) for each in self.answers)
         return replace(self, settings=replace(self.settings, grader=grading.VERSION), answers=answers)

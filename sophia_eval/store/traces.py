@@ -10,13 +10,15 @@ from pydantic import TypeAdapter
 
 from sophia_eval import grading
 from sophia_eval.hashing import digest
+from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.reasoning.steps import StepRules, segment
 from sophia_eval.reasoning.thinking import Delimiters, final_text
 from sophia_eval.store import files
 from sophia_eval.store.formats import TRACES
 from sophia_eval.store.identity import ModelId
+from sophia_eval.store.shards import Shard, require_whole
 
-_MANIFEST = "traces.json"
+MANIFEST = "traces.json"
 _SEAL = "complete.json"
 _REPLACEMENT = "replacement"
 _CONTENTS = ("traces", "cache")
@@ -55,6 +57,8 @@ class Origin:
     quantize: str | None = None
     delimiters: Delimiters | None = None
     stopping: tuple[int, ...] | None = None  # the context length, then the end-of-text tokens
+    shard: Shard | None = None
+    whole: str | None = None  # for a shard: the hash of all the questions
 
     def differences(self, new: "Origin") -> str:
         """What keeps traces of the new origin from joining these."""
@@ -64,9 +68,8 @@ class Origin:
 
     def graded(self, trace: Trace, gold: str) -> Trace:
         answer = None if trace.truncated else final_text(trace.response, self.delimiters, trace.thinking)
-        return replace(
-            trace, gold=gold, correct=grading.grade(self.dataset, answer or "", gold), grader=grading.VERSION
-        )
+        correct = answer is not None and find_benchmark(self.dataset).mark(answer, gold, trace.question)
+        return replace(trace, gold=gold, correct=correct, grader=grading.VERSION)
 
     def steps(self, trace: Trace) -> list[str]:
         spans = segment(trace.response, self.rules, trace.thinking, self.delimiters)
@@ -77,11 +80,12 @@ _TRACE, _ORIGIN = TypeAdapter(Trace), TypeAdapter(Origin)
 
 
 class TraceSet:
-    """A finished folder, checked against its hash. Traces are read from disk one at a time."""
+    """A finished folder, checked against its hash. Traces are read from disk one at a time. A shard needs `part`."""
 
-    def __init__(self, folder: Path | str, limit: int | None = None) -> None:
+    def __init__(self, folder: Path | str, limit: int | None = None, part: bool = False) -> None:
         self.folder = Path(folder)
         self.origin = _read_origin(self.folder)
+        require_whole(self.folder, None if part else self.origin.shard)
         seal, _ = TRACES.read(self.folder / _SEAL)
         with files.parsing(self.folder):
             if seal["hash"] != _content_hash(self.folder, seal["count"]):
@@ -96,7 +100,12 @@ class TraceSet:
     def __getitem__(self, number: int) -> Trace:
         """A trace that another grader marked is marked again."""
         trace = _read_trace(self.folder, number)
-        if trace.grader == grading.VERSION or trace.gold is None or trace.truncated:
+        if (
+            trace.grader == grading.VERSION
+            or trace.gold is None
+            or trace.truncated
+            or self.origin.dataset not in grading.ANSWER_KINDS
+        ):
             return trace
         if number not in self._regraded:
             self._regraded[number] = self.origin.graded(trace, trace.gold).correct
@@ -115,17 +124,17 @@ class TraceWriter:
 
     def __init__(self, out: Path, origin: Origin, overwrite: bool = False, starts: bool = True) -> None:
         self._out = self.folder = out
-        if not (out / _MANIFEST).exists():
+        if not (out / MANIFEST).exists():
             files.require_empty(out)
         elif (changed := _read_origin(out).differences(origin)) and (out / "traces").exists():
             if not overwrite:
                 raise files.occupied(out, changed)
             self.folder = out / _REPLACEMENT
         elif (out / _SEAL).exists():
-            TraceSet(out)  # edited traces must not get a new hash
-        if starts and (not (self.folder / _MANIFEST).exists() or _read_origin(self.folder).differences(origin)):
+            TraceSet(out, part=True)  # edited traces must not get a new hash
+        if starts and (not (self.folder / MANIFEST).exists() or _read_origin(self.folder).differences(origin)):
             files.remove(*(self.folder / name for name in (_SEAL, *_CONTENTS)))
-            TRACES.save(self.folder / _MANIFEST, asdict(origin), indent=1)
+            TRACES.save(self.folder / MANIFEST, asdict(origin), indent=1)
 
     def get(self, number: int) -> Trace | None:
         return _read_trace(self.folder, number) if _trace_path(self.folder, number).exists() else None
@@ -141,11 +150,11 @@ class TraceWriter:
         if self.folder != self._out:
             # In this order, a kill never leaves old work under the new manifest, nor new work under the old.
             files.remove(*(self._out / name for name in (_SEAL, *_CONTENTS)))
-            for path in filter(Path.exists, (self.folder / name for name in (_MANIFEST, *reversed(_CONTENTS)))):
+            for path in filter(Path.exists, (self.folder / name for name in (MANIFEST, *reversed(_CONTENTS)))):
                 path.replace(self._out / path.name)
             files.remove(self.folder)
         files.write_json(self._out / _SEAL, seal)
-        return TraceSet(self._out)
+        return TraceSet(self._out, part=True)
 
 
 def _trace_path(folder: Path, number: int) -> Path:
@@ -153,8 +162,8 @@ def _trace_path(folder: Path, number: int) -> Path:
 
 
 def _read_origin(folder: Path) -> Origin:
-    with files.parsing(folder / _MANIFEST):
-        return _ORIGIN.validate_python(TRACES.load(folder / _MANIFEST))
+    with files.parsing(folder / MANIFEST):
+        return _ORIGIN.validate_python(TRACES.load(folder / MANIFEST))
 
 
 def _read_trace(folder: Path, number: int) -> Trace:

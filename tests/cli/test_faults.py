@@ -15,7 +15,7 @@ import pytest
 from sophia_eval.bank.shelf import embedder_source
 from sophia_eval.bank.store import Bank
 from sophia_eval.engine import load
-from sophia_eval.engine.native.decode import NativeBackend
+from sophia_eval.engine.native.backend import NativeBackend
 from sophia_eval.errors import SophiaError
 from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.store.identity import ModelId

@@ -71,6 +71,15 @@ def test_run_resumes_after_a_kill(pipeline, cli, tmp_path, monkeypatch):
     assert Run.load(tmp_path) == Run.load(pipeline.run)
 
 
+def test_three_shards_equal_the_whole_after_one_was_killed(pipeline, cli, tmp_path):
+    parts = [[*pipeline.evaluate, "--batch-size", 1, "--shard", f"{at}/3", "--out", tmp_path / at] for at in "123"]
+    kill_midway(parts[1], tmp_path / "2", "journal/*.json")
+    merge = ["merge", *(tmp_path / at for at in "123"), "--out", tmp_path / "whole"]
+    assert [cli(*parts[0]).code, cli(*parts[2]).code, "2 has no results.json" in cli(*merge).error] == [0, 0, True]
+    assert [cli(*parts[1]).code, cli(*merge).code] == [0, 0]
+    assert Run.load(tmp_path / "whole") == Run.load(pipeline.run)
+
+
 CACHED = """
 import json, sys
 from lm_eval import simple_evaluate
@@ -112,12 +121,15 @@ def test_lm_evals_caches_keep_configurations_apart(pipeline, cli, tmp_path):
     assert warm == [job | {"fresh": False} for job in cold[:2]]
 
 
-def two_ranks():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def two_ranks():
     launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
-    return [*launcher, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    return [*launcher, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
 
 
 def test_the_stock_command_on_two_ranks_equals_one(pipeline, tmp_path):
@@ -166,6 +178,15 @@ def test_the_stock_command_on_two_ranks_equals_one(pipeline, tmp_path):
 def test_collect_on_two_ranks_equals_one(pipeline, tmp_path):
     python(*two_ranks(), "-m", "sophia_eval", *pipeline.collect, "--out", tmp_path)
     assert TraceSet(tmp_path).hash == TraceSet(pipeline.traces).hash
+
+
+def test_run_under_torchrun_shards_and_merges_by_itself(pipeline, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    printed = python(
+        *torchrun, "--master-port", free_port(), "-m", "sophia_eval", *pipeline.evaluate, "--out", tmp_path
+    )
+    assert Run.load(tmp_path) == Run.load(pipeline.run)
+    assert (printed.count("### Accuracy"), (tmp_path / "shards").exists()) == (1, False)
 
 
 @pytest.mark.parametrize(("switch", "expected"), [("", "True True"), ("1", "False True")])

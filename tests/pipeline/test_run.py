@@ -2,40 +2,18 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import tiny
 
 from sophia_eval import grading
-from sophia_eval.engine.generator import SteeredGenerator, Steering
-from sophia_eval.errors import SophiaError
-from sophia_eval.pipeline.run import Plan, run
-from sophia_eval.steering.arms import Arm
+from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.store.runs import Run
 from sophia_eval.store.traces import TraceSet
 
 
 def responses(made, name):
     return [answer.generation for answer in made.answers if answer.condition == name]
-
-
-def test_a_sweep_is_more_arms_with_names_of_their_own(pipeline, cli, tmp_path):
-    plan = Plan(
-        pipeline.model,
-        "starter",
-        str(pipeline.bank),
-        Steering(alpha=0.9),
-        limit=6,
-        prefixes=0,
-        embedder=pipeline.embedder,
-    )
-    made = run(replace(plan, more_arms=[Arm("sophia", "paper", 0.3, label="gentle")]), tmp_path)
-    assert responses(made, "gentle") == responses(Run.load(pipeline.run), "sophia") != responses(made, "sophia")
-    assert made.settings.arms["gentle"]["alpha"] == 0.3
-    assert "| gentle" in cli("report", tmp_path).out
-    with pytest.raises(SophiaError, match="two arms have the same name"):
-        run(replace(plan, more_arms=[Arm("sophia", "paper", 0.3)]), tmp_path)
 
 
 def test_the_sampling_baseline_uses_the_seed_that_is_recorded(pipeline, cli, tmp_path):

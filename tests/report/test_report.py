@@ -7,7 +7,7 @@ import made_up
 import pytest
 
 from sophia_eval.errors import SophiaError
-from sophia_eval.report.formats import FORMATS
+from sophia_eval.report import formats
 from sophia_eval.report.tables import tables
 from sophia_eval.store.identity import ModelId
 from sophia_eval.store.runs import Run
@@ -71,7 +71,9 @@ def test_another_model_gets_tables_of_its_own():
 def test_tables_say_when_the_model_was_quantized():
     runs = [made_up.scores(), made_up.scores(quantize="int8")]
     assert {"Accuracy: maker/model", "Accuracy: maker/model (int8)"} <= {table.title for table in tables(runs)}
-    assert all("maker/model (int8)" in FORMATS[form](runs[1:]) for form in ("markdown", "latex", "csv", "json", "html"))
+    assert all(
+        "maker/model (int8)" in formats.text(runs[1:], form) for form in ("markdown", "latex", "csv", "json", "html")
+    )
 
 
 def test_a_missing_sample_is_not_paired_with_its_neighbour():
@@ -82,11 +84,11 @@ def test_a_missing_sample_is_not_paired_with_its_neighbour():
 
 def test_names_stay_text_in_every_format():
     runs = [made_up.scores(model=ModelId("=1+1", "f"), recipe="<b>|a_b&\\input{x}")]
-    assert {row["model"] for row in csv.DictReader(io.StringIO(FORMATS["csv"](runs)))} == {"'=1+1"}
-    assert r"\<b\>\|a_b\&\\input{x}" in FORMATS["markdown"](runs)
-    assert "\\input" not in FORMATS["latex"](runs)
-    assert "<b>" not in FORMATS["html"](runs)
-    assert json.loads(FORMATS["json"](runs))["measures"][0]["model"] == "=1+1"
+    assert {row["model"] for row in csv.DictReader(io.StringIO(formats.text(runs, "csv")))} == {"'=1+1"}
+    assert r"\<b\>\|a_b\&\\input{x}" in formats.text(runs, "markdown")
+    assert "\\input" not in formats.text(runs, "latex")
+    assert "<b>" not in formats.text(runs, "html")
+    assert json.loads(formats.text(runs, "json"))["measures"][0]["model"] == "=1+1"
 
 
 def test_a_run_opens_as_it_was_stored(tmp_path):

@@ -6,7 +6,7 @@ import made_up
 import pytest
 from playwright.sync_api import sync_playwright
 
-from sophia_eval.report.formats import FORMATS
+from sophia_eval.report import formats
 
 HOSTILE = (
     "🙂🙂🙂 </script><script>document.title='run'</script><img src=x onerror=\"document.title='run'\"></think><!--"
@@ -17,7 +17,7 @@ HOSTILE = (
 def page(tmp_path_factory):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no chromium on PATH")
     path = tmp_path_factory.mktemp("viewer") / "report.html"
-    path.write_text(FORMATS["html"]([made_up.scores(500, HOSTILE)]), encoding="utf-8")
+    path.write_text(formats.text([made_up.scores(500, HOSTILE)], "html"), encoding="utf-8")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_context(offline=True).new_page()
         page.goto(path.as_uri())

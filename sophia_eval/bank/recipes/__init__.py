@@ -4,15 +4,20 @@ import inspect
 import pkgutil
 
 from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Signal, Unsupported
+from sophia_eval.bank.recipes.conclude import Conclude
 from sophia_eval.bank.recipes.finish import Finish
+from sophia_eval.bank.recipes.gguf import ControlVector
 from sophia_eval.bank.recipes.paper import Global, Goto, Recipe
+from sophia_eval.bank.recipes.seal import Seal
 from sophia_eval.bank.store import Fitted, Reading
 from sophia_eval.errors import SophiaError, first_line, require_choice
 
 __all__ = ["Action", "BaseRecipe", "Fitted", "History", "Reading", "Recipe", "Signal", "Unsupported"]
 
-RECIPES: dict[str, type[BaseRecipe]] = {recipe.name: recipe for recipe in (Recipe, Global, Goto, Finish)}
-BUILT_BY_DEFAULT = (Recipe.name, Finish.name)
+RECIPES: dict[str, type[BaseRecipe]] = {
+    recipe.name: recipe for recipe in (Recipe, Global, Goto, Finish, Conclude, Seal, ControlVector)
+}
+BUILT_BY_DEFAULT = (Recipe.name, Finish.name, Conclude.name)
 
 
 def find_recipe(name: str) -> type[BaseRecipe]:

@@ -63,6 +63,8 @@ class Action:
         answer_within: End the reasoning with the last piece: drop what follows it, close any thinking, write `force`,
             and let the model finish that line in at most this many tokens. The dropped tokens count too.
         stop: End the response here.
+        close: End the thinking with the last piece, as above, but let the model answer at any length.
+        only_at: Patch just the tokens whose text holds this.
 
     Example:
         >>> nudge = Action(patch=False, force=" I should now give my answer.")
@@ -73,6 +75,8 @@ class Action:
     force: str = ""
     answer_within: int | None = None
     stop: bool = False
+    close: bool = False
+    only_at: str = ""
 
 
 class BaseRecipe(ABC):
@@ -104,6 +108,9 @@ class BaseRecipe(ABC):
     name: ClassVar[str]
     signals: ClassVar[tuple[Signal, ...]] = ()
     aims: ClassVar[bool] = False
+    goal: ClassVar[str] = "that closes and repeats no earlier one"  # finishes the sentence "A hit is a next step"
+    starts_open: ClassVar[bool] = False  # it acts from the first token on, and not only from the first piece's end
+    relative: ClassVar[bool] = True  # Eq. 9. If not, alpha times the direction is added as it is
 
     def __init__(self, bank: Bank, target: int | None = None, min_dwell: int = 2) -> None:
         if type(min_dwell) is not int or min_dwell < 1:
@@ -125,6 +132,15 @@ class BaseRecipe(ABC):
         return next(kind for kind in cls.__mro__ if {"fit", "read"} & vars(kind).keys())
 
     @classmethod
+    def signals_under(cls, options: Mapping[str, Any]) -> tuple[Signal, ...]:
+        """For a recipe whose signals depend on the flags of `build`. It keeps such a flag in its fitted `settings`."""
+        return cls.signals
+
+    @property
+    def reads(self) -> tuple[Signal, ...]:
+        return self.signals_under(self.fitted.settings)
+
+    @classmethod
     @abstractmethod
     def fit(cls, traces: Splits, replay: Replay) -> Fitted:
         """All that the recipe needs stored. Raise `Unsupported` if the traces cannot give it."""
@@ -133,6 +149,11 @@ class BaseRecipe(ABC):
     def describe(cls, fitted: Fitted) -> str:
         """What `build` prints about it."""
         return f"{cls.name}: {calibration.describe(fitted.summary.get('calibration', {'alpha': fitted.alpha}))}."
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """Those that it patches, unless the user chooses others."""
+        return self.bank.layers
 
     @property
     def states(self) -> Sequence[int]:

@@ -61,6 +61,22 @@ def self_loop(states: Sequence[int], min_dwell: int = 2) -> bool:
     return len(states) >= min_dwell and len(set(states[-min_dwell:])) == 1
 
 
+def step_mean(piece: Piece, probe: Array, earlier: list[tuple[int, Array]]) -> Array | None:
+    """The target's own feature of the step that this piece closes, if it does. `earlier` holds that step's pieces."""
+    earlier.append((max(piece.end - piece.start, 1), probe))
+    if not piece.closes:
+        return None
+    sizes, probes = zip(*earlier, strict=True)
+    earlier.clear()
+    return np.average(probes, axis=0, weights=sizes).astype(np.float32)
+
+
+def own_features(trace: Observed) -> Array:
+    earlier: list[tuple[int, Array]] = []
+    means = [step_mean(piece, probe, earlier) for piece, probe in zip(trace.pieces, trace.probes(), strict=True)]
+    return np.stack([mean for mean in means if mean is not None])
+
+
 def transitions(trace: Observed, states: Sequence[int]) -> Iterator[tuple[int, int, Array]]:
     """(state, next state, residual at the marker) for each step that has a marker and a successor."""
     for (before, piece), residual in zip(pairwise(trace.pieces), trace.firsts()[1:], strict=True):
@@ -107,6 +123,7 @@ class Recipe(BaseRecipe):
 
     name = "paper"
     signals: ClassVar[tuple[Signal, ...]] = (Signal.FEATURE,)
+    goal = "that closes in another state"
 
     def __init__(self, bank: Bank, target: int | None = None, min_dwell: int = 2) -> None:
         super().__init__(bank, target, min_dwell)
@@ -118,27 +135,33 @@ class Recipe(BaseRecipe):
         self.require_vector()
 
     @classmethod
+    def signals_under(cls, options: Mapping[str, Any]) -> tuple[Signal, ...]:
+        if options.get("states_from") != "target":
+            return cls.signals
+        return (Signal.PROBE, *(signal for signal in cls.signals if signal is not Signal.FEATURE))
+
+    @classmethod
     def fit(cls, traces: Splits, replay: Replay) -> Fitted:
-        count = traces.options["states"]
-        clusters = States.fit([trace.features() for trace in traces.fit], count, traces.options["seed"])
+        count, own = traces.options["states"], traces.options.get("states_from") == "target"
+        features = own_features if own else lambda trace: trace.features()
+        clusters = States.fit([features(trace) for trace in traces.fit], count, traces.options["seed"])
 
         def steps(some: Iterable[Observed]) -> Iterator[tuple[int, int, Array]]:
-            return (step for trace in some for step in transitions(trace, clusters.assign(trace.features())))
+            return (step for trace in some for step in transitions(trace, clusters.assign(features(trace))))
 
         moves = gather(steps(traces.fit))
         vectors = directions(moves, count)
         exits = {state: vectors[name] for state in range(count) if (name := f"exit.{state}") in vectors}
         if not exits:
             raise Unsupported("no state has both a crosser and a stayer: collect more or longer traces")
-        paths = [clusters.assign(trace.features()) for trace in traces.fit]
+        paths = [clusters.assign(features(trace)) for trace in traces.fit]
         counts = np.array([[moves.get((old, new), Pool()).size for new in range(count)] for old in range(count)])
         unseen = ((old, crosses(old, new), at) for old, new, at in steps([*traces.development, *traces.held_out]))
         fired = [self_loop(pair) and pair[-1] in exits for path in paths for pair in pairwise(path)]
         summary = health.state_summary(paths, counts, exits, unseen) | {"gate_rate": round(float(np.mean(fired)), 4)}
         scale = clusters.scale
-        fitted = Fitted(
-            None, vectors, {"feature.mean": scale.mean, "feature.std": scale.std, "centroids": clusters.centroids}
-        )
+        arrays = {"feature.mean": scale.mean, "feature.std": scale.std, "centroids": clusters.centroids}
+        fitted = Fitted(None, vectors, arrays, {"states_from": "target"} if own else {})
         given = traces.options.get("alpha")
         chosen = calibration.strongest_safe(replay, fitted, LADDER) if given is None else {"alpha": given}
         return replace(fitted, alpha=chosen["alpha"], summary=summary | {"calibration": chosen})
@@ -165,6 +188,8 @@ class Recipe(BaseRecipe):
             lines.append(
                 f"{summary['one_state_traces']:.0%} of traces with three steps or more never leave one state: "
                 "these states follow the problem's topic more than the reasoning."
+                + " Try --states-from target."
+                * (not fitted.settings)
             )
         return "\n".join(lines)
 
@@ -173,7 +198,9 @@ class Recipe(BaseRecipe):
         return range(len(self.clusters.centroids))
 
     def read(self, piece: Piece, step: str, signals: Mapping[Signal, Array], memory: list[Any]) -> Reading:
-        return Reading(state=self.clusters.assign(signals[Signal.FEATURE][None])[0]) if piece.closes else Reading()
+        own = self.fitted.settings.get("states_from") == "target"
+        feature = step_mean(piece, signals[Signal.PROBE], memory) if own else signals.get(Signal.FEATURE)
+        return Reading() if feature is None else Reading(state=self.clusters.assign(feature[None])[0])
 
     def fires(self, history: History, open: bool) -> bool:
         return not history.overran and self_loop(history.states, self.min_dwell)
@@ -199,6 +226,7 @@ class Goto(Recipe):
 
     name = "goto"
     aims = True
+    goal = "that closes in the target state"
 
     def direction(self, state: int | None) -> Array | None:
         return self.fitted.vectors.get(f"goto.{state}.{self.target}")

@@ -3,17 +3,23 @@
 transformers calls `attend` from the model's own attention modules, through its AttentionInterface.
 """
 
+import math
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from sophia_eval.engine.native import fused
 from sophia_eval.engine.native.pages import PAGE, LayerShape, Pool, pages_for
 
 NAME = "sophia_paged"
+_SHORT_SPAN = 64  # tokens. Past this, it pays to gather a copy of the cache
+_GATHERED_TOKENS = 2**17
 
 
 @dataclass(frozen=True)
@@ -28,48 +34,77 @@ class Span:
         return 0 if window is None else max(self.start - window + 1, 0) // PAGE
 
 
-def _sum_rows(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Weighted sums of chosen rows of a table: a matrix product that reads scattered pages where they lie."""
-    return embedding_bag(rows, table, starts, mode="sum", per_sample_weights=weights)
+class _InPlace:
+    """Attention on a CPU in float32, token by token, which reads the pages where they lie."""
+
+    def __init__(self, spans: list[Span], layer: LayerShape) -> None:
+        starts = accumulate((len(span.pages) for span in spans), initial=0)
+        self.pages = torch.from_numpy(np.array([page for span in spans for page in span.pages]))
+        self.places = torch.tensor(
+            [
+                (start, max(at + 1 - (layer.window or at + 1), 0), at)
+                for span, start in zip(spans, starts, strict=False)
+                for at in range(span.start, span.end)
+            ]
+        )
+        self.size = layer.value_size
+        fused.use_torch_threads()
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        return torch.ops.sophia.attend(query, keys, values, self.pages, self.places, scale, self.size)
+
+
+# As an operator of torch's, the loop can stand inside a compiled graph.
+torch.library.define(
+    "sophia::attend",
+    "(Tensor query, Tensor keys, Tensor values, Tensor pages, Tensor places, float scale, SymInt size) -> Tensor",
+)
+
+
+@torch.library.register_fake("sophia::attend")
+def _room_for_output(query: Tensor, *others: Any) -> Tensor:
+    return query.new_empty(*query.shape[:2], others[-1])
+
+
+def _attend_in_place(
+    query: Tensor, keys: Tensor, values: Tensor, pages: Tensor, places: Tensor, scale: float, size: int
+) -> Tensor:
+    out = _room_for_output(query, size)
+    fused.attend(*(each.numpy() for each in (query.contiguous(), keys, values, pages, places)), scale, out.numpy())
+    return out
+
+
+torch.library.impl("sophia::attend", "cpu", _attend_in_place)
 
 
 class _Decoding:
-    """Attention for spans of one token. Each (sequence, page) pair is scored alone, then summed by sequence."""
+    """Attention for spans of one token on any device, by torch's own kernels over gathered copies of their pages."""
 
     def __init__(self, spans: list[Span], layer: LayerShape) -> None:
-        pairs = [
-            (row, span.pages[index], span.start - index * PAGE)
-            for row, span in enumerate(spans)
-            for index in range(span.first_page(layer.window), pages_for(span.end))
-        ]
-
-        def count(size: int) -> Tensor:
-            return torch.arange(size, device=layer.device)
-
-        self.row, page, newest = torch.tensor(pairs, device=layer.device).T.contiguous()
-        self.pairs = count(len(pairs))
-        self.row_starts = torch.searchsorted(self.row, count(len(spans)))
-        age = newest[:, None, None] - count(PAGE)  # [pair, 1, token]
-        self.mask = torch.where((age >= 0) & (age < (layer.window or 2**62)), 0.0, -torch.inf)
-        # Grouped query heads point at the same rows of the cache, so no key is repeated.
-        head = (page[:, None] * layer.heads + count(layer.query_heads) // (layer.query_heads // layer.heads)).flatten()
-        self.key_rows = (head[:, None] * layer.key_size + count(layer.key_size)).flatten().int()
-        self.key_starts = (count(len(head)) * layer.key_size).int()
-        self.value_rows = (head[:, None] * PAGE + count(PAGE)).flatten().int()
-        self.value_starts = (count(len(head)) * PAGE).int()
+        firsts = [span.first_page(layer.window) for span in spans]
+        lists = [span.pages[first : pages_for(span.end)] for span, first in zip(spans, firsts, strict=True)]
+        most = max(map(len, lists))
+        self.pages = torch.tensor([pages + pages[-1:] * (most - len(pages)) for pages in lists], device=layer.device)
+        newest = [span.start - first * PAGE for span, first in zip(spans, firsts, strict=True)]
+        age = torch.tensor(newest, device=layer.device)[:, None] - torch.arange(most * PAGE, device=layer.device)
+        self.mask = _mask(age, layer)[:, None, None]
+        self.size = layer.value_size
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        rows, heads, _ = query.shape
-        asked = (query * scale).index_select(0, self.row).flatten()
-        scores = _sum_rows(keys.view(-1, PAGE), self.key_rows, self.key_starts, asked)
-        scores = scores.view(-1, heads, PAGE).float().add_(self.mask)  # [pair, head, token]
-        peak = scores.new_full((rows, heads), -torch.inf)
-        peak.scatter_reduce_(0, self.row[:, None].expand(-1, heads), scores.amax(-1), "amax")
-        # The floor keeps exp off its slow path for -inf and denormals; exp(-60) is far below float32's precision.
-        weights = scores.sub_(peak[self.row, :, None]).clamp_(min=-60).exp_()
-        mixed = _sum_rows(values.flatten(0, 2), self.value_rows, self.value_starts, weights.flatten().to(values.dtype))
-        total = _sum_rows(mixed.view(weights.shape[0], -1).float(), self.pairs, self.row_starts).view(rows, heads, -1)
-        return (total / _sum_rows(weights.sum(-1), self.pairs, self.row_starts)[..., None]).to(query.dtype)
+        key, value = _gathered(keys, values[..., : self.size], self.pages)
+        folded = query.unflatten(1, (key.shape[1], -1))  # grouped query heads fold into the query length
+        return scaled_dot_product_attention(folded, key, value, self.mask, scale=scale).flatten(1, 2)
+
+
+def _mask(age: Tensor, layer: LayerShape) -> Tensor:
+    """From how far each key lies behind its query."""
+    return torch.where((age >= 0) & (age < (layer.window or 2**62)), 0.0, -torch.inf).to(layer.dtype)
+
+
+def _gathered(keys: Tensor, values: Tensor, pages: Tensor) -> tuple[Tensor, Tensor]:
+    """For pages [row, page], the keys and the values as [row, head, token, size]."""
+    key = keys[pages].permute(0, 2, 1, 4, 3).flatten(2, 3).contiguous()
+    return key, values[pages].transpose(1, 2).flatten(2, 3)
 
 
 class _Prefilling:
@@ -77,20 +112,19 @@ class _Prefilling:
 
     def __init__(self, span: Span, layer: LayerShape) -> None:
         first = span.first_page(layer.window)
-        self.size = span.end - span.start
         self.length = span.end - first * PAGE
-        self.pages = torch.tensor(span.pages[first : pages_for(span.end)], device=layer.device)
+        self.value_size = layer.value_size
+        self.pages = torch.tensor([span.pages[first : pages_for(span.end)]], device=layer.device)
         positions = torch.arange(first * PAGE, span.end, device=layer.device)
-        age = positions[-self.size :, None] - positions
         self.mask: Tensor | None = None  # plain causal attention skips half of the work
         if span.start or span.end > (layer.window or span.end):
-            mask = torch.where((age >= 0) & (age < (layer.window or span.end)), 0.0, -torch.inf).to(layer.dtype)
-            self.mask = mask.repeat(layer.query_heads // layer.heads, 1)
+            age = positions[span.start - span.end :, None] - positions
+            self.mask = _mask(age, layer).repeat(layer.query_heads // layer.heads, 1)
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         size, heads, width = query.shape
-        key = keys.index_select(0, self.pages).permute(1, 0, 3, 2).flatten(1, 2)[None, :, : self.length].contiguous()
-        value = values.index_select(0, self.pages).transpose(0, 1).flatten(1, 2)[None, :, : self.length]
+        key, value = _gathered(keys, values[..., : self.value_size], self.pages)
+        key, value = key[:, :, : self.length], value[:, :, : self.length]
         query = query.transpose(0, 1)[None]
         if self.mask is None:
             mixed = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
@@ -103,22 +137,35 @@ class _Prefilling:
 class _Plan:
     """The indices of one pass, shared by all layers of one shape."""
 
-    def __init__(self, spans: list[Span], layer: LayerShape) -> None:
+    def __init__(self, spans: list[Span], layer: LayerShape, exact: bool) -> None:
         slots = [(span.pages[at // PAGE], at % PAGE) for span in spans for at in range(span.start, span.end)]
         self.page, self.slot = torch.tensor(slots, device=layer.device).T.contiguous()
-        single = [span for span in spans if span.end - span.start == 1]
-        self.parts: list[_Decoding | _Prefilling] = [_Prefilling(span, layer) for span in spans[len(single) :]]
-        self.sizes = [span.end - span.start for span in spans[len(single) :]]
-        if single:
-            self.parts.insert(0, _Decoding(single, layer))
-            self.sizes.insert(0, len(single))
+        in_place = layer.device.type == "cpu" and layer.dtype == torch.float32
+        longest = (math.inf if exact else _SHORT_SPAN) if in_place else 1
+        short = list(takewhile(lambda span: span.end - span.start <= longest, spans))
+        self.parts: list[_InPlace | _Decoding | _Prefilling] = []
+        self.sizes: list[int] = []
+        for some in filter(None, [short] if in_place else _gathered_together(short)):
+            self.parts.append((_InPlace if in_place else _Decoding)(some, layer))
+            self.sizes.append(sum(span.end - span.start for span in some))
+        self.parts += [_Prefilling(span, layer) for span in spans[len(short) :]]
+        self.sizes += [span.end - span.start for span in spans[len(short) :]]
+
+
+def _gathered_together(spans: list[Span]) -> list[list[Span]]:
+    """Rows are padded to the longest of their group, so a group's copy of the cache is kept small."""
+    rows = max(_GATHERED_TOKENS // max((span.end for span in spans), default=1), 1)
+    return [spans[start : start + rows] for start in range(0, len(spans), rows)]
 
 
 class Pass:
-    """One forward pass. Spans of one token come first. Every index is made here, so the layers only do arithmetic."""
+    """One forward pass. Short spans come first. Every index is made here, so the layers only do arithmetic.
 
-    def __init__(self, spans: list[Span], layers: list[LayerShape], pool: Pool) -> None:
-        plans = {layer: _Plan(spans, layer) for layer in set(layers)}
+    With `exact`, a token gets the same bits whether it is decoded, or read with any others.
+    """
+
+    def __init__(self, spans: list[Span], layers: list[LayerShape], pool: Pool, exact: bool) -> None:
+        plans = {layer: _Plan(spans, layer, exact) for layer in set(layers)}
         self._layers = [(plans[layer], layer.source is None, *pool.layers[at]) for at, layer in enumerate(layers)]
         self._calls = 0
 
@@ -127,11 +174,10 @@ class Pass:
         self._calls += 1
         if stores:
             keys[plan.page, :, :, plan.slot] = key[0].transpose(0, 1)
-            values[plan.page, :, plan.slot] = value[0].transpose(0, 1)
+            values[plan.page, :, plan.slot, : value.shape[3]] = value[0].transpose(0, 1)
         queries = query[0].transpose(0, 1).split(plan.sizes)  # each [token, head, size]
-        return torch.cat([part(rows, keys, values, scale) for part, rows in zip(plan.parts, queries, strict=True)])[
-            None
-        ]
+        mixed = [part(rows, keys, values, scale) for part, rows in zip(plan.parts, queries, strict=True)]
+        return (torch.cat(mixed) if mixed[1:] else mixed[0])[None]
 
 
 class Survey:

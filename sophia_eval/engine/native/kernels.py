@@ -4,14 +4,18 @@ import math
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 import scipy.linalg
 import torch
 from torch import Tensor
 
+from sophia_eval.engine.native import fused
+from sophia_eval.engine.native.lanes import LANES
+from sophia_eval.reasoning.states import Array
+
 Kernel = Callable[[Tensor], Tensor]
 
 _TYPICAL_ROWS = 64
-_ROTATED_TOGETHER = 64  # input channels
 _BLOCK = 2**18  # weights converted at a time, so that the work stays in the processor's cache
 
 
@@ -52,51 +56,43 @@ def int8(weight: Tensor) -> Kernel:
     Both are first turned by one orthogonal matrix. That keeps their product, and spreads the few very large channels
     that would otherwise set the scale. It needs no calibration text, and no token's result depends on another's.
     """
-    rounded = [_round(_rotate(block.float()), 127) for block in _blocks(weight)]
-    integers = torch.cat([values.to(torch.int8) for values, _ in rounded])
+    fused.use_torch_threads()
+    rounded = [_round(block.float(), 127, 0) for block in _blocks(weight)]
+    integers = torch.cat([values.view(torch.int8) for values, _ in rounded])
     product = _integer_product(integers, torch.cat([scales for _, scales in rounded]).flatten())
     largest = _largest_input()
 
     def multiply(rows: Tensor) -> Tensor:
-        values, scales = _round(_rotate(rows), largest)
+        values, scales = _round(rows, largest, largest + 1)
         return product(values, largest + 1).mul_(scales)
 
     return multiply
 
 
-def _rotate(rows: Tensor) -> Tensor:
-    size = math.gcd(rows.shape[1], _ROTATED_TOGETHER)
-    return _hadamard(size)(rows.reshape(-1, size)).view(rows.shape)
-
-
 @cache
-def _hadamard(size: int) -> Kernel:
-    """Through FBGEMM, which alone adds in the same order for any number of rows."""
-    packed = torch.ops.quantized.linear_prepack_fp16(torch.tensor(scipy.linalg.hadamard(size) / size**0.5).float())
-    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed)
+def _hadamard(size: int) -> Array:
+    """A flat matrix [LANES, LANES] that turns each `size` channels together."""
+    return np.kron(np.eye(LANES // size), scipy.linalg.hadamard(size) / size**0.5).astype(np.float32).ravel()
 
 
-def _round(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
-    """Whole numbers up to `largest` in place of the rows, and the scale [row, 1] that gives them back."""
-    scales = rows.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(largest)
-    return rows.div_(scales).round_(), scales
+def _round(rows: Tensor, largest: int, zero: int) -> tuple[Tensor, Tensor]:
+    """The turned rows as bytes, within `largest` of `zero`, and the scale [row, 1] that gives them back."""
+    values, scales = torch.empty(rows.shape, dtype=torch.uint8), torch.empty(len(rows), 1)
+    turn = _hadamard(math.gcd(rows.shape[1], LANES))
+    fused.rotate_and_round(rows.detach().contiguous().numpy(), turn, largest, zero, values.numpy(), scales.numpy())
+    return values, scales
 
 
 def _integer_product(weight: Tensor, scales: Tensor) -> Callable[[Tensor, int], Tensor]:
     packed = torch.ops.onednn.qlinear_prepack(weight, [_TYPICAL_ROWS, weight.shape[1]])
     zeros = torch.zeros(len(weight), dtype=torch.long)
-
-    def multiply(values: Tensor, zero: int) -> Tensor:
-        unsigned = values.add_(zero).to(torch.uint8)
-        return torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, zero, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
-        )
-
-    return multiply
+    return lambda values, zero: torch.ops.onednn.qlinear_pointwise(
+        values, 1.0, zero, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
+    )
 
 
 @cache
 def _largest_input() -> int:
     """Without VNNI instructions, pairs of products are added in 16 bits. Inputs of 7 bits then keep the sums exact."""
     worst = _integer_product(torch.full((64, 64), 127, dtype=torch.int8), torch.ones(64))
-    return 127 if (worst(torch.full((4, 64), 127.0), 128) == 64 * 127**2).all() else 63
+    return 127 if (worst(torch.full((4, 64), 255, dtype=torch.uint8), 128) == 64 * 127**2).all() else 63

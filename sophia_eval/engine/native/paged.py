@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -66,11 +67,13 @@ class Paged:
         sequence.memory, sequence.cached = None, 0
 
     def shorten(self, sequence: Sequence, length: int) -> None:
-        """A part-filled page may be shared, so it is given up too, and read again."""
+        """A part-filled page that is shared is given up too, and read again."""
         if sequence.memory is not None:
-            kept = min(length, sequence.cached) // PAGE
-            self.pool.release(sequence.memory[kept:])
-            sequence.memory, sequence.cached = sequence.memory[:kept], kept * PAGE
+            length = min(length, sequence.cached)
+            if length % PAGE and self.pool.shared(sequence.memory[length // PAGE]):
+                length -= length % PAGE
+            self.pool.release(sequence.memory[pages_for(length) :])
+            sequence.memory, sequence.cached = sequence.memory[: pages_for(length)], length
 
     def fork(self, sequence: Sequence) -> Sequence:
         twin = sequence.twin()
@@ -80,30 +83,28 @@ class Paged:
 
     def step(self, sequences: list[Sequence], logits: bool) -> tuple[list[tuple[Sequence, int]], Tensor, Tensor | None]:
         work = self._schedule(sequences)
-        work.sort(key=lambda job: job[1] > 1)
+        work.sort(key=lambda job: job[1])
         spans = [attention.Span(each.memory, each.cached, each.cached + count) for each, count in work]
         places = [(each, at) for each, count in work for at in range(each.cached, each.cached + count)]
-        if self._model.quantize:  # a token must get the same bits whether it is decoded, or read with any others
-            spans = [attention.Span(each.memory, at, at + 1) for each, at in places]
         device = self._model.device
         inputs = {
             "input_ids": torch.tensor([[each.tokens[at] for each, at in places]], device=device),
             "position_ids": torch.tensor([[at for _, at in places]], device=device),
-            "sophia_pass": attention.Pass(spans, self._layers, self.pool),
+            "sophia_pass": attention.Pass(spans, self._layers, self.pool, exact=bool(self._model.quantize)),
             "use_cache": False,
         }
         self._residuals.begin([each.patches.get(at) for each, at in places])
         if logits:
-            last = torch.tensor([count for _, count in work], device=device).cumsum(0) - 1
-            network = self.network if len(places) == len(work) else self._model.network
-            output = network(**inputs, logits_to_keep=last).logits[0]
+            # A list, and no tensor: the last layer may be on another device than the inputs. 0 keeps all.
+            last = 0 if len(places) == len(work) else [end - 1 for end in accumulate(count for _, count in work)]
+            output = (self._model.network if last else self.network)(**inputs, logits_to_keep=last).logits[0]
         else:
             output = self._model.decoder(**inputs)[0][0]
         return work, output, self._residuals.end()
 
     def _schedule(self, sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
         work: list[tuple[Sequence, int]] = []
-        room = _PREFILL_TOKENS // (4 if self._model.quantize else 1)
+        room = _PREFILL_TOKENS
         # Idle sequences give their pages up first, then the youngest. They are read again when their turn comes.
         spare = [each for each in dict.fromkeys([*sequences, *self._holders]) if each in self._holders]
         for sequence in sequences:

@@ -9,7 +9,9 @@ import psutil
 import torch
 from torch import Tensor
 
-PAGE = 64  # tokens
+from sophia_eval.engine.native.lanes import LANES
+
+PAGE = LANES  # tokens
 
 
 def pages_for(tokens: int) -> int:
@@ -41,13 +43,21 @@ class LayerShape:
     device: torch.device
     source: int | None = None  # the earlier layer whose keys and values it reads, as in Gemma 4
 
+    @property
+    def value_room(self) -> int:
+        """The CPU's attention reads values in whole vectors."""
+        return -(-self.value_size // LANES) * LANES if self.device.type == "cpu" else self.value_size
+
+    @property
+    def bytes_a_token(self) -> int:
+        return self.heads * (self.key_size + self.value_room) * self.dtype.itemsize if self.source is None else 0
+
 
 def pages_that_fit(layers: list[LayerShape], share: float) -> int:
     page_bytes: Counter[torch.device] = Counter()
     for layer in layers:
-        if layer.source is None:
-            page_bytes[layer.device] += PAGE * layer.heads * (layer.key_size + layer.value_size) * layer.dtype.itemsize
-    return min(int(free_memory(device) * share) // size for device, size in page_bytes.items())
+        page_bytes[layer.device] += PAGE * layer.bytes_a_token
+    return min(int(free_memory(device) * share) // size for device, size in page_bytes.items() if size)
 
 
 class Pool:
@@ -58,7 +68,7 @@ class Pool:
         self._stores: list[Tensor] = []
         for layer in layers:
             if layer.source is None:
-                for tail in ((layer.key_size, PAGE), (PAGE, layer.value_size)):
+                for tail in ((layer.key_size, PAGE), (PAGE, layer.value_room)):
                     self._stores.append(torch.empty(size, layer.heads, *tail, dtype=layer.dtype, device=layer.device))
                 self.layers.append((self._stores[-2], self._stores[-1]))
             else:
@@ -83,6 +93,9 @@ class Pool:
         for page in pages:
             self._users[page] += 1
         return pages
+
+    def shared(self, page: int) -> bool:
+        return self._users[page] > 1
 
     def release(self, pages: list[int]) -> None:
         for page in pages:

@@ -5,15 +5,12 @@ from collections.abc import Iterator
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
 
-from sophia_eval.engine.backend import Advance, Document
-from sophia_eval.engine.native.pooling import SpanPooler
+from sophia_eval.engine.backend import Advance, Document, add_to_windows
 from sophia_eval.engine.native.residual import Residuals
 from sophia_eval.engine.native.runner import Runner, Session
 from sophia_eval.engine.native.sequence import Sequence
-from sophia_eval.errors import SophiaError
+from sophia_eval.engine.pooling import SpanPooler
 from sophia_eval.steering.request import Pooled
-
-_MEMORY_SHARE = 0.25
 
 
 class RunningText:
@@ -23,8 +20,6 @@ class RunningText:
     """
 
     def __init__(self, head: list[int], window: int, unit: bool) -> None:
-        if len(head) >= window:
-            raise SophiaError(f"a question of {len(head)} tokens fills the window of {window}: use a longer context")
         self.pooler = SpanPooler(0, unit)
         self.windows = 1
         self.head = head
@@ -36,15 +31,10 @@ class RunningText:
         self.pieces = 0
 
     def add(self, tokens: list[int]) -> None:
-        room = self._window - len(self.head)
-        for start in range(0, len(tokens), room):
-            part = tokens[start : start + room]
-            current = self._queued[-1] if self._queued else self.sequence.tokens
-            if len(current) + len(part) > self._window:
-                self._queued.append(self.head + part)
-                self.windows += 1
-            else:
-                current.extend(part)
+        windows = [self.sequence.tokens, *self._queued]
+        add_to_windows(windows, self.head, tokens, self._window)
+        self.windows += len(windows) - 1 - len(self._queued)
+        self._queued = windows[1:]
         self._length += len(tokens)
         self.pieces += 1
         self.pooler.cut(self._length)
@@ -100,8 +90,10 @@ class Reader:
 
 
 @contextmanager
-def open_reader(runner: Runner, rows: int, window: int | None = None, layers: tuple[int, ...] = ()) -> Iterator[Reader]:
-    """A Reader with memory for up to `rows` texts at once."""
+def open_reader(
+    runner: Runner, rows: int, share: float, window: int | None = None, layers: tuple[int, ...] = ()
+) -> Iterator[Reader]:
+    """A Reader with memory for up to `rows` texts at once, within a share of free memory."""
     window = min(window or runner.model.context, runner.model.context)
-    with runner.session(Residuals(runner.model, read=layers), [window] * rows, _MEMORY_SHARE) as session:
+    with runner.session(Residuals(runner.model, read=layers), [window] * rows, share) as session:
         yield Reader(runner, session, window, layers)

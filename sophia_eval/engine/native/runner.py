@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.native import linear
@@ -18,6 +19,9 @@ from sophia_eval.engine.native.serial import Serial
 from sophia_eval.errors import SophiaError, first_line
 
 logger = logging.getLogger(__name__)
+
+# Not cuDNN's, which builds a plan for each new shape. Nearly every pass has one.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,10 @@ class Runner:
     def paged(self) -> bool:
         return self._layers is not None
 
+    @property
+    def bytes_a_token(self) -> int:
+        return sum(layer.bytes_a_token for layer in self._layers or ())
+
     @contextmanager
     def session(self, residuals: Residuals, lengths: list[int], share: float, eager: bool = False) -> Iterator[Session]:
         """`lengths` are the most that may be cached at once, and `share` is the part of free memory to stay within."""
@@ -98,6 +106,7 @@ class Runner:
             scope.enter_context(self.model.evaluating())
             scope.enter_context(linear.lent(self._twins))
             scope.enter_context(residuals.hooked())
+            scope.enter_context(sdpa_kernel(_ATTENTION_KERNELS))
             if self._layers is None:
                 yield Session(Serial(self.model, residuals))
                 return

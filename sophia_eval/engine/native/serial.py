@@ -35,7 +35,7 @@ class Serial:
         parameters = inspect.signature(network.forward).parameters
         inputs = {next(name for name in _CACHE_NAMES if name in parameters): sequence.memory}
         if logits and "logits_to_keep" in parameters:  # as an index, because with a count some layers skip tokens
-            inputs["logits_to_keep"] = torch.tensor([count - 1], device=self._model.device)
+            inputs["logits_to_keep"] = [count - 1]
         self._residuals.begin([sequence.patches.get(at) for at in positions])
         tokens = torch.tensor([[sequence.tokens[at] for at in positions]], device=self._model.device)
         output = network(input_ids=tokens, use_cache=True, **inputs)

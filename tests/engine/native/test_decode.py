@@ -10,6 +10,7 @@ import tiny
 import torch
 
 from sophia_eval.bank.recipes import Recipe
+from sophia_eval.bank.store import Fitted
 from sophia_eval.engine.backend import Document
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.native import paged
@@ -154,7 +155,7 @@ def test_conditions_cost_nothing_until_the_gate_fires(llama):
 
 def test_cached_embedding_equals_one_full_pass(setup):
     steps = ["First of all", " Wait, " + "long " * 30, "So", " But then."]
-    with torch.inference_mode(), open_reader(setup.generator.embedder(setup.bank).runner, 1) as reader:
+    with torch.inference_mode(), open_reader(setup.generator.embedder(setup.bank).runner, 1, 0.25) as reader:
         text = reader.begin(reader.tokenizer.encode("Why?", special=True))
         for step in steps:
             text.add(reader.tokenizer.encode(step))
@@ -281,6 +282,28 @@ def test_other_architectures_are_steered_too(kind, changes, fast):
     assert plain.token_ids == generate(other, jobs[0])
     plain, steered = run(other, [replace(jobs[0], prefix=plain.token_ids[:3], fires=True, state=0)])
     assert plain.token_ids != steered.token_ids
+
+
+def test_trial_answers_that_deer_drops_leave_no_trace_but_their_cost(setup):
+    greedy, tried = (
+        run(setup, requests(setup, arm, max_tokens=budget, questions=QUESTIONS[:3]))
+        for arm, budget in ((Arm(), 60), (Arm("deer"), 560))
+    )
+    assert [each.token_ids[:60] for each in tried] == [each.token_ids for each in greedy]
+    assert any(each.generation.tokens > len(each.token_ids) + 20 for each in tried)
+
+
+def test_an_unscaled_patch_is_added_as_it_is(llama):
+    vector = np.random.default_rng(0).standard_normal((1, tiny.WIDTH), np.float32)
+    bank = replace(llama.bank, layers=(2,), recipes={"gguf": Fitted(3.0, {"gguf": vector})})
+    [job] = requests(llama, Arm("sophia", "gguf"), bank=bank, questions=QUESTIONS[:1], max_tokens=30)
+    [found], plain = run(llama, [job]), generate(llama, job)
+
+    def add(block, inputs, hidden):
+        return hidden + 3 * torch.from_numpy(vector) * (hidden.shape[1] == 1)
+
+    with llama.target.blocks[2].register_forward_hook(add):
+        assert found.token_ids == generate(llama, job) != plain
 
 
 def test_bfloat16_takes_the_fast_path_and_steers():

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -19,35 +19,50 @@ from transformers import (
 from sophia_eval.steering.arms import Sampling
 from sophia_eval.steering.turn import Draw
 
+_GREEDY = Draw(Sampling())
+
 
 @dataclass(frozen=True)
-class Choice:
-    """A line of text, whose arms each need a token."""
+class Ask:
+    """What a line of text needs from its next logits."""
 
-    logits: Tensor  # [vocabulary]
-    context: list[int]
-    draws: list[Draw]
+    draws: list[Draw]  # for each of its arms
+    forced: int | None = None
+    weighs: bool = False  # it wants the probability of its first arm's token
+    context: list[int] = field(default_factory=list)  # its tokens, where an arm has a repetition penalty
+
+    @property
+    def is_plain(self) -> bool:
+        return self.forced is None and not self.weighs and all(draw == _GREEDY for draw in self.draws)
 
 
-def choose(choices: Sequence[Choice]) -> list[list[int]]:
-    """[line][arm]. Arms with the same settings go through the processors together, each distinct draw once."""
+@dataclass(frozen=True)
+class Chosen:
+    tokens: list[int]  # for each arm
+    probability: float = 1.0
+
+
+def choose(logits: Sequence[Tensor], asks: Sequence[Ask]) -> list[Chosen]:
+    """For each line. Arms with the same settings go through the processors together, each distinct draw once."""
     groups: dict[Draw, dict[tuple[int, Draw], None]] = defaultdict(dict)
-    for line, choice in enumerate(choices):
-        for draw in choice.draws:
-            groups[Draw(replace(draw.sampling, seed=0) if draw.sampling.seed else draw.sampling, draw.banned)][
-                line, draw
-            ] = None
-    tokens: dict[tuple[int, Draw], int] = {}
+    for line, ask in enumerate(asks):
+        for draw in ask.draws if ask.forced is None else ():
+            sampling = replace(draw.sampling, seed=0) if draw.sampling.seed else draw.sampling
+            groups[Draw(sampling, draw.banned)][line, draw] = None
+    drawn: dict[tuple[int, Draw], int] = {}
     for settings, members in groups.items():
-        lines = [choices[line] for line, _ in members]
-        scores: Tensor | list[Tensor] = [line.logits for line in lines]
-        if processors := _processors(settings.sampling, settings.banned, lines[0].logits.device):
-            scores = processors(_contexts(lines, settings.sampling), torch.stack(list(scores)).float())
-        chances = [draw.chance for _, draw in members]
-        tokens.update(
-            zip(members, _drawn(scores, chances) if settings.sampling.temperature else _best(scores), strict=True)
-        )
-    return [[tokens[line, draw] for draw in choice.draws] for line, choice in enumerate(choices)]
+        scores: Tensor | list[Tensor] = [logits[line] for line, _ in members]
+        if processors := _processors(settings.sampling, settings.banned, logits[0].device):
+            contexts = _contexts([asks[line] for line, _ in members], settings.sampling).to(logits[0].device)
+            scores = processors(contexts, torch.stack(list(scores)).float())
+        found = _drawn(scores, [draw.chance for _, draw in members]) if settings.sampling.temperature else _best(scores)
+        drawn.update(zip(members, found, strict=True))
+
+    def chosen(line: int, ask: Ask) -> Chosen:
+        tokens = [drawn[line, draw] if ask.forced is None else ask.forced for draw in ask.draws]
+        return Chosen(tokens, float(logits[line].float().softmax(-1)[tokens[0]]) if ask.weighs else 1.0)
+
+    return [chosen(line, ask) for line, ask in enumerate(asks)]
 
 
 def _processors(sampling: Sampling, banned: tuple[int, ...], device: torch.device) -> LogitsProcessorList:
@@ -65,11 +80,11 @@ def _processors(sampling: Sampling, banned: tuple[int, ...], device: torch.devic
     return processors
 
 
-def _contexts(lines: Sequence[Choice], sampling: Sampling) -> Tensor:
+def _contexts(lines: Sequence[Ask], sampling: Sampling) -> Tensor:
     """The tokens that each line has used. Only the penalty reads them, so a line is padded with one of its own."""
     used = [list(set(line.context)) if sampling.repetition_penalty != 1 else [0] for line in lines]
     width = max(map(len, used))
-    return torch.tensor([row + row[:1] * (width - len(row)) for row in used], device=lines[0].logits.device)
+    return torch.tensor([row + row[:1] * (width - len(row)) for row in used])
 
 
 def _best(scores: Tensor | list[Tensor]) -> list[int]:

@@ -3,7 +3,7 @@ import pytest
 import tiny
 import torch
 
-from sophia_eval.engine.native.sampling import Choice, choose
+from sophia_eval.engine.sampling import Ask, choose
 from sophia_eval.steering.arms import Sampling
 from sophia_eval.steering.turn import Draw
 
@@ -34,6 +34,7 @@ def test_tokens_are_drawn_with_the_probabilities_of_generate(settings):
     )
     expected = made.scores[0][0].softmax(-1).numpy()
     draws = [Draw(Sampling(**settings), chance=(number + 0.5) / 2000) for number in range(2000)]
-    tokens, _ = choose([Choice(made.logits[0][0], context, draws), Choice(-made.logits[0][0], [1], draws[:1])])
+    logits = made.logits[0][0]
+    tokens = choose([logits, -logits], [Ask(draws, context=context), Ask(draws[:1], context=[1])])[0].tokens
     np.testing.assert_allclose(np.bincount(tokens, minlength=len(expected)) / 2000, expected, atol=1 / 2000)
     assert 1 < len(set(tokens)) == (expected > 0).sum() < 100

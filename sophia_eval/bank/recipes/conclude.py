@@ -1,0 +1,111 @@
+"""`conclude`: push all of the thinking towards the manner of a last step, and close it once the answer has settled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sophia_eval.bank import calibration
+from sophia_eval.bank.calibration import Replay
+from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Signal, Unsupported
+from sophia_eval.bank.splits import Observed, Splits
+from sophia_eval.bank.store import Fitted, Reading
+from sophia_eval.reasoning.generation import Step
+from sophia_eval.reasoning.states import Array, Scale
+from sophia_eval.reasoning.transcript import Piece
+
+LADDER = (0.0125, 0.02, 0.03, 0.04)
+EARLY = 0.1  # the share of right development traces that may be closed before they have stated their answer
+_SUPPORT = 5  # traces, for the direction and for each side of the probe
+_PROBE_FREEDOM = 0.001  # scikit-learn's C: there are more dimensions than steps
+
+
+def last_step_minus_rest(trace: Observed) -> Array:
+    """Of mean unit residuals [layer, width], each token counting once."""
+    sizes = np.array([piece.end - piece.start for piece in trace.pieces])
+    last = np.array([piece.step == trace.pieces[-1].step for piece in trace.pieces])
+    weights = sizes * last / max(sizes[last].sum(), 1) - sizes * ~last / max(sizes[~last].sum(), 1)
+    return np.einsum("p,plw->lw", weights, trace.means())
+
+
+def markers(trace: Observed) -> tuple[Array, Array]:
+    """At each marker of a right trace: the probe of the piece before, and whether a step has yet stated the answer."""
+    closing = [at for at, piece in enumerate(trace.pieces[:-1]) if piece.closes]
+    settled = trace.first_right_step()
+    return trace.probes()[closing], np.array([trace.pieces[at].step >= settled for at in closing], bool)
+
+
+def fit_probe(traces: Sequence[Observed]) -> tuple[Array, float] | None:
+    """The weights and the bias of a logistic regression for "the answer has settled". Each trace counts once."""
+    from sklearn.linear_model import LogisticRegression
+    from threadpoolctl import threadpool_limits
+
+    probes, labels = zip(*map(markers, traces), strict=True) if traces else ((), ())
+    if min(sum(each.any() for each in labels), sum(not each.all() for each in labels)) < _SUPPORT:
+        return None
+    rows, weights = np.concatenate(probes), np.concatenate([np.full(len(each), 1 / len(each)) for each in labels])
+    scale = Scale.fit(rows)
+    with threadpool_limits(1):  # threads add in any order, and a bank must come out the same each time
+        model = LogisticRegression(C=_PROBE_FREEDOM, max_iter=1000)
+        model.fit(scale(rows), np.concatenate(labels), weights / weights.mean())
+    slope = model.coef_[0] / scale.std
+    return slope, float(model.intercept_[0] - slope @ scale.mean)
+
+
+def lowest_threshold(traces: Sequence[Observed], slope: Array, bias: float) -> float:
+    """In log-odds, and never below even: one that closes at most the share `EARLY` of these traces too early."""
+    peaks = sorted(max(probes[~settled] @ slope + bias, default=-np.inf) for probes, settled in map(markers, traces))
+    return max(float(peaks[-1 - int(len(peaks) * EARLY)]) + 1e-4, 0.0)
+
+
+class Conclude(BaseRecipe):
+    """It also closes thinking that has overrun, so that no response is lost to the push. It needs no embedder."""
+
+    name = "conclude"
+    signals = (Signal.PROBE,)
+    starts_open = True
+    goal = "with which the model itself ends its reasoning"
+
+    @classmethod
+    def fit(cls, traces: Splits, replay: Replay) -> Fitted:
+        ended, development = (
+            [trace for trace in some if not trace.truncated and len(trace.steps) > 1]
+            for some in (traces.fit, traces.development)
+        )
+        if len(ended) < _SUPPORT:
+            raise Unsupported(f"{len(ended)} traces of several steps that end are too few: collect more traces")
+        fitted = Fitted(None, {"conclude": np.mean([last_step_minus_rest(trace) for trace in ended], axis=0)})
+        right = [trace for trace in development if trace.correct]
+        if len(right) >= _SUPPORT and (probe := fit_probe([trace for trace in ended if trace.correct])):
+            settings = {"bias": probe[1], "threshold": lowest_threshold(right, *probe)}
+            fitted = replace(fitted, arrays={"settled": probe[0]}, settings=settings)
+        given = traces.options.get("conclude_alpha")
+        chosen = calibration.strongest_safe(replay, fitted, LADDER) if given is None else {"alpha": given}
+        return replace(fitted, alpha=chosen["alpha"], summary={"traces": len(ended), "calibration": chosen})
+
+    @classmethod
+    def describe(cls, fitted: Fitted) -> str:
+        if not fitted.settings:
+            return f"{super().describe(fitted)} Too few traces are right for a probe, so it closes only overruns."
+        return f"{super().describe(fitted)} It closes thinking at log-odds of {fitted.settings['threshold']:.2f}."
+
+    def read(self, piece: Piece, step: str, signals: Mapping[Signal, Array], memory: list[Any]) -> Reading:
+        """The score is how far the probe is past its threshold."""
+        if not (settings := self.fitted.settings):
+            return Reading(score=-1.0)
+        odds = float(signals[Signal.PROBE] @ self.fitted.arrays["settled"]) + settings["bias"]
+        return Reading(score=odds - settings["threshold"])
+
+    def fires(self, history: History, open: bool) -> bool:
+        return True
+
+    def act(self, history: History) -> Action:
+        settled = bool(history.pieces) and history.pieces[-1].closes and history.scores[-1] >= 0
+        return Action(close=settled or history.overran)
+
+    def direction(self, state: int | None) -> Array | None:
+        return self.fitted.vectors.get("conclude")
+
+    def hit(self, state: int | None, step: Step) -> bool:
+        return step.concludes

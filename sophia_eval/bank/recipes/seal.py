@@ -1,0 +1,72 @@
+"""`seal` (Chen et al., 2025): at each break between paragraphs of reasoning, push from doubt towards execution."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from sophia_eval.bank import calibration
+from sophia_eval.bank.calibration import Replay
+from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Unsupported
+from sophia_eval.bank.recipes.paper import Pool, contrast
+from sophia_eval.bank.splits import Splits
+from sophia_eval.bank.store import Fitted
+from sophia_eval.reasoning.generation import Step
+from sophia_eval.reasoning.states import Array
+from sophia_eval.reasoning.steps import PARAGRAPH_BREAK
+
+LADDER = (1.0, 2.0, 4.0)  # its authors use the first
+_DEPTH = 20 / 28  # they add to the input of layer 20 of 28
+_MOST_TRACES = 64  # each is read once more
+_SUPPORT = 5  # breaks in each pool
+_REFLECTION = re.compile(r"^wait|verify|make sure|hold on|think again|'s (in)?correct|let me check|seems right")
+_TRANSITION = re.compile(r"^alternatively|think differently|another (way|approach|method|solution|strategy|technique)")
+
+
+def executes(paragraph: str) -> bool:
+    """Whether it neither reflects on what came before, nor turns to another way."""
+    text = paragraph.strip().lower()
+    return not (_REFLECTION.search(text) or _TRANSITION.search(text))
+
+
+class Seal(BaseRecipe):
+    """It has no gate, and adds its vector unscaled, at one layer."""
+
+    name = "seal"
+    starts_open = True
+    relative = False
+    goal = "with which the model itself ends its reasoning"
+
+    @classmethod
+    def fit(cls, traces: Splits, replay: Replay) -> Fitted:
+        pools = {True: Pool(), False: Pool()}
+        for paragraph, residual in traces.paragraphs(traces.fit[:_MOST_TRACES]):
+            pools[executes(paragraph)] += Pool(1, residual.astype(np.float64))
+        counts = {"executing": pools[True].size, "doubting": pools[False].size}
+        if min(counts.values()) < _SUPPORT:
+            raise Unsupported(
+                "{executing} paragraphs that execute and {doubting} that doubt are too few: collect more traces".format(
+                    **counts
+                )
+            )
+        layer = min(traces.layers, key=lambda layer: abs(layer + 1 - _DEPTH * traces.depth))
+        fitted = Fitted(None, {"seal": contrast(pools[True], pools[False])}, settings={"layer": layer})
+        given = traces.options.get("seal_alpha")
+        chosen = calibration.shortest_safe(replay, fitted, LADDER) if given is None else {"alpha": given}
+        return replace(fitted, alpha=chosen["alpha"], summary=counts | {"calibration": chosen})
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return (self.fitted.settings["layer"],)
+
+    def fires(self, history: History, open: bool) -> bool:
+        return True
+
+    def act(self, history: History) -> Action:
+        return Action(only_at=PARAGRAPH_BREAK)
+
+    def direction(self, state: int | None) -> Array | None:
+        return self.fitted.vectors.get("seal")
+
+    def hit(self, state: int | None, step: Step) -> bool:
+        return step.concludes

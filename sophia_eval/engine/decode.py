@@ -1,0 +1,115 @@
+"""The decode loop of every backend: batched, and refilled as lines finish."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+
+import torch
+
+from sophia_eval.bank.recipes import Signal
+from sophia_eval.bank.store import Bank
+from sophia_eval.engine.backend import Advance, Backend, Batch, Load
+from sophia_eval.engine.line import Line
+from sophia_eval.engine.native.backend import NativeBackend
+from sophia_eval.engine.native.reader import Reader, open_reader
+from sophia_eval.steering.request import Request, Result, require_room
+from sophia_eval.steering.rollout import Rollout
+from sophia_eval.steering.turn import Setup
+
+_MEMORY_SHARE = 0.5  # of free memory, for the target's cache
+_JOINT_SHARE = 0.7  # for that and the embedder's together
+
+
+def generate(
+    backend: Backend, embedders: Callable[[Bank], NativeBackend], requests: Sequence[Request], advance: Advance
+) -> Iterator[Result]:
+    """Drive a `Rollout` for each request, and give every arm's result as it ends."""
+    model = backend.model
+    setup = Setup(model.tokenizer, model.end_tokens, model.context)
+    groups: dict[NativeBackend | None, dict[int, Request]] = defaultdict(dict)
+    for number, request in enumerate(requests):
+        require_room(len(request.prompt) + len(request.prefix), model.context, request.sample)
+        embeds = Signal.FEATURE in setup.signals(request)
+        groups[embedders(request.bank) if embeds and request.bank else None][number] = request
+    for embedder, group in groups.items():
+        yield from _decode(backend, embedder, group, setup, advance)
+
+
+def _decode(
+    backend: Backend, embedder: NativeBackend | None, requests: dict[int, Request], setup: Setup, advance: Advance
+) -> Iterator[Result]:
+    load = _load(list(requests.values()), setup, backend.batch_size)
+    with ExitStack() as scope:
+        target_share, embedder_share = _shares(backend, embedder)
+        batch = scope.enter_context(backend.batch(load, target_share))
+        reader = scope.enter_context(open_reader(embedder.runner, load.rows, embedder_share)) if embedder else None
+        waiting, lines = deque(requests.items()), list[Line]()
+        while waiting or lines:
+            with torch.inference_mode():
+                while waiting and len(lines) < backend.batch_size:
+                    lines.append(Line(Rollout(*waiting.popleft(), setup), batch, reader, load.read))
+                lines = _decide(_write(lines, batch, advance), reader)
+                results = [result for line in lines if line.rollout.ending for result in line.close()]
+            lines = [line for line in lines if not line.rollout.ending]
+            yield from results
+
+
+def _load(requests: list[Request], setup: Setup, batch_size: int) -> Load:
+    patched = {layer for each in requests for policy in setup.policies(each) if policy for layer in policy.layers}
+    probes = [each.probe for each in requests if Signal.PROBE in setup.signals(each)]
+    return Load(
+        patched=tuple(sorted(patched)),
+        read=tuple(dict.fromkeys([*requests[0].record, *probes])),
+        rows=min(len(requests), batch_size) * max(len(each.arms) for each in requests),
+        longest=max(min(len(each.prompt) + each.max_tokens, setup.context) for each in requests),
+    )
+
+
+def _shares(target: Backend, embedder: Backend | None) -> tuple[float, float]:
+    """The two caches hold the same text, so each gets room for as many tokens. Else the smaller would thrash."""
+    if not (embedder and target.bytes_a_token):
+        return _MEMORY_SHARE, _MEMORY_SHARE
+    part = _JOINT_SHARE / (target.bytes_a_token + embedder.bytes_a_token)
+    first, second = part * target.bytes_a_token, part * embedder.bytes_a_token
+    # A CPU commits memory only as it is used. On a GPU the target's cache has left free memory by then.
+    return first, second if embedder.model.device.type == "cpu" else second / (1 - first)
+
+
+def _write(lines: list[Line], batch: Batch, advance: Advance) -> list[Line]:
+    """One pass. Each line that the model has read to its end gets a token, and forks where its arms disagree."""
+    chosen = batch.step({line.row: line.ask() for line in lines}, advance)
+    successors, written = [], 0
+    for line in lines:
+        found = chosen.get(line.row)
+        line.take_turn(found is not None)
+        if found is None or line.rollout.replaying:
+            successors.append(line)
+            continue
+        written += len(line.rollout.arms)
+        for token, part in line.part(found.tokens):
+            part.push(token, found.probability)
+            successors.append(part)
+    advance(written)
+    return successors
+
+
+def _decide(lines: list[Line], embedder: Reader | None) -> list[Line]:
+    """Embed the steps that closed, in one pass, then ask the gates and fork the arms whose decisions differ."""
+
+    def embed(some: list[Line]) -> None:
+        if embedder:
+            embedder.read([line.text for line in some if line.text])
+
+    embed([line for line in lines if line.has_turn])
+    successors = []
+    for line in lines:
+        if not line.has_turn:
+            successors.append(line)
+            continue
+        for decision, part in line.part(line.decide()):
+            part.follow(decision)
+            successors.append(part)
+            if part.waits:
+                embed([part])
+                part.decide()
+    return successors

@@ -1,0 +1,159 @@
+"""The CPU's own loops, in numba: attention over scattered pages, and the rounding of int8's inputs.
+
+Each token is worked on alone and in a fixed order, so its bits do not depend on the rest of a pass or on the threads.
+"""
+
+import numba
+import numpy as np
+import torch
+from numba import njit, prange
+
+from sophia_eval.engine.native.lanes import LANES, load, multiply_add, prefetch, store
+from sophia_eval.reasoning.states import Array
+
+ROWS = 4  # that one reading of a table serves
+Rows = tuple[Array, int, int]  # a flat array, the place of the first row in it, and the distance between rows
+
+
+def use_torch_threads() -> None:
+    wanted = torch.get_num_threads()
+    numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != wanted:  # the two share OpenMP, which numba resets when it starts
+        torch.set_num_threads(wanted)
+
+
+@njit(inline="always")
+def _add_product(out: Rows, weights: Rows, table: Rows, count: int, upcoming: Array, ahead: int) -> None:
+    """Add weights [ROWS, count] times table [count, LANES] to out [ROWS, LANES].
+
+    Meanwhile as much of `upcoming` is fetched, from `ahead`: the processor cannot foresee a jump to another page.
+    """
+    (sums, to, step), (factors, at, gap), (rows, first, stride) = out, weights, table
+    a, b, c, d = load(sums, to), load(sums, to + step), load(sums, to + 2 * step), load(sums, to + 3 * step)
+    for index in range(count):
+        prefetch(upcoming, ahead + index * LANES)
+        lanes = load(rows, first + index * stride)
+        a = multiply_add(factors[np.uint64(at + index)], lanes, a)
+        b = multiply_add(factors[np.uint64(at + index + gap)], lanes, b)
+        c = multiply_add(factors[np.uint64(at + index + 2 * gap)], lanes, c)
+        d = multiply_add(factors[np.uint64(at + index + 3 * gap)], lanes, d)
+    store(sums, to, a)
+    store(sums, to + step, b)
+    store(sums, to + 2 * step, c)
+    store(sums, to + 3 * step, d)
+
+
+@njit(inline="always")
+def _exp(x: np.float32) -> np.float32:
+    """For x <= 0, to float32's precision, in arithmetic that can be vectorised. Below -60 it counts for nothing."""
+    x = np.float32(-60) if x < -60 else x
+    twos = np.floor(x * np.float32(1.4426950408889634) + np.float32(0.5))
+    rest = x - twos * np.float32(0.693359375) + twos * np.float32(2.12194440e-4)
+    series = np.float32(1 / 720) + rest * np.float32(1 / 5040)
+    series = np.float32(1 / 24) + rest * (np.float32(1 / 120) + rest * series)
+    series = np.float32(1 / 2) + rest * (np.float32(1 / 6) + rest * series)
+    series = np.float32(1) + rest * (np.float32(1) + rest * series)
+    return series * np.int32((np.int32(twos) + 127) << 23).view(np.float32)
+
+
+@njit(fastmath={"contract"})
+def _exponentiate(scores: Array) -> np.float32:
+    """A softmax in place, but for its division. Gives the divisor."""
+    peak = _largest(scores)
+    for at in range(len(scores)):
+        scores[at] = _exp(scores[at] - peak)
+    return _sum(scores)
+
+
+@njit(inline="always")
+def _ordered(bits: np.int32) -> np.int32:
+    """Between a float's bits and an integer that sorts as the float does."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@njit
+def _largest(values: Array) -> np.float32:
+    """By way of integers, since numba does not vectorise the maximum of floats."""
+    bits = values.view(np.int32)
+    peak = _ordered(bits[0])
+    for at in range(len(bits)):
+        peak = max(peak, _ordered(bits[at]))
+    return np.int32(_ordered(peak)).view(np.float32)
+
+
+@njit(fastmath={"reassoc"})
+def _sum(values: Array) -> np.float32:
+    total = np.float32(0)
+    for at in range(len(values)):
+        total += values[at]
+    return total
+
+
+@njit(parallel=True, cache=True, error_model="numpy")
+def attend(query: Array, keys: Array, values: Array, pages: Array, places: Array, scale: float, out: Array) -> None:
+    """Attention for each token, over its own sequence's pages, of LANES tokens each.
+
+    query and out are [token, query head, size], and keys and values are a `Pool`'s. `places` is [token, 3]: where the
+    token's sequence starts in `pages`, the first position that it sees, and its own.
+    """
+    tokens, query_heads, key_size = query.shape
+    heads, value_size = keys.shape[1], values.shape[3]
+    group = query_heads // heads
+    flat_keys, flat_values = keys.reshape(-1), values.reshape(-1)
+    for job in prange(heads * tokens):
+        head, token = np.int64(job) // tokens, np.int64(job) % tokens
+        listed, oldest, newest = places[token, 0], places[token, 1], places[token, 2]
+        first, skipped = listed + oldest // LANES, oldest % LANES
+        seen = skipped + newest - oldest + 1
+        count = (seen + LANES - 1) // LANES
+        length = count * LANES
+        for start in range(head * group, (head + 1) * group, ROWS):
+            rows = min(ROWS, (head + 1) * group - start)
+            work = np.zeros(ROWS * (key_size + length + value_size + 1), np.float32)
+            scores, mixed, totals = ROWS * key_size, ROWS * (key_size + length), len(work) - ROWS
+            for row in range(rows):
+                for at in range(key_size):
+                    work[row * key_size + at] = query[token, start + row, at] * np.float32(scale)
+            blocks = pages[first : first + count] * heads + head
+            for page, block in enumerate(blocks):
+                table = flat_keys, block * key_size * LANES, LANES
+                upcoming, size = (flat_keys, key_size) if page + 1 < count else (flat_values, value_size)
+                ahead = blocks[(page + 1) % count] * size * LANES
+                _add_product(
+                    (work, scores + page * LANES, length), (work, 0, key_size), table, key_size, upcoming, ahead
+                )
+            for row in range(rows):
+                work[totals + row] = _exponentiate(work[scores + row * length + skipped : scores + row * length + seen])
+            for page, block in enumerate(blocks):
+                low, high = max(skipped - page * LANES, 0), min(seen - page * LANES, LANES)
+                weights = work, scores + page * LANES + low, length
+                for part in range(0, value_size, LANES):
+                    table = flat_values, (block * LANES + low) * value_size + part, value_size
+                    ahead = (blocks[min(page + 1, count - 1)] * value_size + part) * LANES
+                    _add_product((work, mixed + part, value_size), weights, table, high - low, flat_values, ahead)
+            for row in range(rows):
+                for at in range(out.shape[2]):
+                    out[token, start + row, at] = work[mixed + row * value_size + at] / work[totals + row]
+
+
+@njit(parallel=True, cache=True, error_model="numpy")
+def rotate_and_round(rows: Array, turn: Array, largest: int, zero: int, out: Array, scales: Array) -> None:
+    """Multiply each block of LANES channels by `turn`, and round each row to whole numbers up to `largest`.
+
+    `out` [row, width] gets these plus `zero`, as bytes, and `scales` [row, 1] what gives them back.
+    """
+    width = rows.shape[1]
+    padded = -(-width // (ROWS * LANES)) * ROWS * LANES
+    for row in prange(len(rows)):
+        given, turned, rounded = np.zeros(padded, np.float32), np.zeros(padded, np.float32), out[row]
+        source = rows[row]
+        for at in range(width):
+            given[at] = source[at]
+        for start in range(0, padded, ROWS * LANES):
+            _add_product((turned, start, LANES), (given, start, LANES), (turn, 0, LANES), LANES, turn, 0)
+        for at in range(padded):
+            given[at] = abs(turned[at])
+        scale = max(_largest(given), np.float32(1e-30)) / np.float32(largest)
+        scales[row, 0] = scale if np.isfinite(_sum(given)) else np.nan
+        for at in range(width):
+            rounded[at] = np.int32(np.rint(turned[at] / scale)) + np.int32(zero)

@@ -1,0 +1,1 @@
+"""vLLM as a backend. Only `start` and `worker` import it."""

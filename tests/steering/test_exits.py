@@ -1,0 +1,102 @@
+"""`conclude`, `seal` and the published early exits, with no model."""
+
+import numpy as np
+import pytest
+import wordy
+from wordy import recite
+
+from sophia_eval.bank.store import Fitted
+from sophia_eval.errors import SophiaError
+from sophia_eval.steering.arms import Arm
+from sophia_eval.steering.conditions import parse_condition
+from sophia_eval.steering.controller import Policy
+from sophia_eval.steering.exits import DEER_CUE
+
+VECTOR = np.array([[3.0, 0, 0], [0, 4.0, 0]])
+# The probe takes a piece with a lone "b" for a settled answer.
+BANK = wordy.bank(
+    recipes={
+        "conclude": Fitted(0.1, {"conclude": VECTOR}, {"settled": np.eye(3)[1]}, {"bias": 0.0, "threshold": 0.5}),
+        "seal": Fitted(2.0, {"seal": VECTOR}, settings={"layer": 2}),
+    }
+)
+
+
+def count(text):
+    return len(wordy.Words().encode(text))
+
+
+@pytest.mark.parametrize("condition", ["random", "negative", "sophia"])
+def test_conclude_pushes_from_the_start_and_closes_at_the_marker_after_a_settled_step(condition):
+    made, patched, _ = recite("[THINK]a. Wait b. Wait no It is\n7", Arm(condition, "conclude"), bank=BANK)
+    assert (made.text, made.answer) == ("[THINK]a. Wait b.\n[/THINK] It is\n7", "It is\n7")
+    assert patched == "THINK]a. Wait b. Wait no"
+    assert made.tokens == count(made.text) + count(" Wait no") + 1
+    assert not made.steps[-1].concludes
+
+
+def test_conclude_leaves_thinking_that_ends_by_itself_and_greedy_alone():
+    for text, condition in (("[THINK]a. Wait a.[/THINK]7", "sophia"), ("[THINK]b. Wait b.[/THINK]7", "greedy")):
+        made, _, _ = recite(text, Arm(condition, "conclude"), bank=BANK)
+        assert (made.text, [step.concludes for step in made.steps]) == (text, [False, True])
+
+
+def test_conclude_closes_thinking_that_overruns():
+    made, _, _ = recite("[THINK]" + " Yes" * 14 + " 7", Arm("sophia", "conclude"), bank=BANK)
+    assert (made.steps[0].overran, made.answer, made.truncated) == (True, "7", False)
+
+
+def test_a_replay_judges_the_push_where_conclude_would_close():
+    words = wordy.Words()
+    options = {
+        "bank": BANK,
+        "words": words,
+        "prefix": words.encode("[THINK]b. Wait b"),
+        "one_step": True,
+        "fires": True,
+    }
+    hit, miss = (recite(text, Arm("sophia", "conclude"), **options)[0] for text in (".[/THINK]7", ". Wait a"))
+    assert (hit.steps[1].concludes, miss.steps[1].concludes, hit.steps[1].steered) == (True, False, True)
+
+
+def test_seal_adds_its_vector_unscaled_at_one_layer_and_only_at_blank_lines_of_thinking():
+    words = wordy.Words(pattern=r"\n\n| ?\w+|\W")
+    made, patched, _ = recite("[THINK]a\n\nb\nc\n\nd[/THINK]\n\n7", Arm("sophia", "seal"), bank=BANK, words=words)
+    assert (patched, made.steered_tokens) == ("bd", 2)
+    ours, random = (Policy(Arm(name, "seal"), BANK).patch(None, "q", 0) for name in ("sophia", "random"))
+    assert (ours.layers, ours.offsets.tolist(), ours.relative) == ((2,), [[0, 8, 0]], False)
+    assert np.linalg.norm(random.offsets) == pytest.approx(8)
+
+
+def test_budget_closes_thinking_at_its_cap_and_lets_the_model_answer():
+    made, _, _ = recite("[THINK]one two three So\n7", Arm("budget", setting=6))
+    assert (made.text, made.tokens) == ("[THINK]one two three\n[/THINK] So\n7", count(made.text) + 1)
+    short = "[THINK]one[/THINK]and a long answer follows"
+    assert recite(short, Arm("budget", setting=9))[0].text == short
+
+
+def test_budget_prompts_a_model_without_thinking_for_its_answer():
+    assert recite("one two three 7}\nmore", Arm("budget", setting=3))[0].text.endswith(
+        "three\n\nThe final answer is \\boxed{ 7}"
+    )
+
+
+@pytest.mark.parametrize(("probability", "text"), [(0.96, "a.\n[/THINK] b[/THINK]8"), (0.94, "a. Wait, b[/THINK]8")])
+def test_deer_exits_only_on_a_confident_trial_answer_and_pays_for_it(probability, text):
+    made, _, _ = recite("[THINK]a. Wait,7} b[/THINK]8", Arm("deer"), probability=probability)
+    assert made.text == "[THINK]" + text
+    dropped = count(DEER_CUE) + count("7}") + count(" Wait,") * (probability > 0.95)
+    assert made.tokens == count(made.text) + 1 + dropped
+
+
+def test_deer_tries_only_at_wait_at_most_ten_times_and_within_the_budget():
+    text = "[THINK]a. But a." + " Wait,7} a." * 10 + " Wait, no[/THINK]8"
+    assert recite(text, Arm("deer"), max_tokens=900, probability=0.5)[0].text == text.replace("7}", "")
+    made, _, _ = recite(text, Arm("deer"), max_tokens=15, probability=0.5)
+    assert (made.text, made.tokens, made.truncated) == ("[THINK]a. But a. Wait,", 15, True)
+
+
+@pytest.mark.parametrize("name", ["budget:0", "budget:0.5", "deer:95", "cut:3", "deer:"])
+def test_a_setting_that_makes_no_sense_is_refused(name):
+    with pytest.raises(SophiaError, match="write a cap as"):
+        parse_condition(name)
