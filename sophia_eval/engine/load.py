@@ -218,7 +218,8 @@ def served(name: str, options: LoadOptions, config: Any, tokenizer: Tokenizer) -
     network.generation_config = read_generation_config(name, options)
     source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
     model = Served(network, tokenizer, name, str(options.device), source | dict(options.engine_args))
-    body = (tensor for shard in checkpoint.shards() for key, tensor in shard.items() if "lm_head" not in key)
+    own = tuple(f".{key}" for key, _ in model.decoder.named_parameters())
+    body = (tensor for shard in checkpoint.shards() for key, tensor in shard.items() if f".{key}".endswith(own))
     model.id = model.named(checkpoint.fingerprint(config), checkpoint.revision, body)
     model.quantize = options.precision
     return model

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
@@ -10,6 +10,9 @@ from numba.extending import intrinsic, models, register_model
 LANES = 64
 _CACHE_LINE = 64  # bytes
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
+
+# vLLM 0.32 on a CPU looks into the `__dict__` of all that is imported, and fails on the one that llvmlite makes up.
+getattr(binding.ffi.lib, "_fntab", {}).setdefault("__dict__", {})
 
 
 class _Lanes(types.Type):
