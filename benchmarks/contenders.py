@@ -1,7 +1,9 @@
 """Each way to answer the same prompts. A contender loads what it needs, and returns the work to be timed."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from synthetic import random_bank, random_model, random_questions
@@ -20,13 +22,17 @@ Work = Callable[[], list[tuple[str, int]]]
 
 
 def prepare(name: str, options: Namespace) -> tuple[Model, Work]:
-    """`name` is `kind[:batch size][*multiple of the questions]`."""
+    """`name` is `kind[@vllm][:batch size][*multiple of the questions]`."""
     name, _, multiple = name.partition("*")
     kind, _, size = name.partition(":")
     count = options.questions * int(multiple or 1)
-    model = (
-        random_model(options.random) if options.random else (load_plainly if kind in _PEERS else load)(options.model)
-    )
+    kind, _, engine = kind.partition("@")
+    if kind == "vllm" or engine:
+        model = load(options.model, LoadOptions(engine="vllm", engine_args=options.vllm))
+    elif options.random:
+        model = random_model(options.random)
+    else:
+        model = (load_plainly if kind in _PEERS else load)(options.model)
     questions = (
         random_questions(count) if options.random else [each.question for each in GSM8K.problems("test")[:count]]
     )
@@ -95,6 +101,20 @@ def _generate_batch(model: Model, prompts: list[list[int]], tokens: int, size: s
     return work
 
 
+def _vllm(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Work:
+    """Plain vLLM, with none of our hooks. It runs in this process, as ours does, and makes no text while timed."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(model.name, dtype=model.dtype, **model.arguments)
+    settings = SamplingParams(temperature=0, max_tokens=tokens, detokenize=False)
+    llm.generate({"prompt_token_ids": [1, 2]}, SamplingParams(max_tokens=1), use_tqdm=False)
+    requests = [{"prompt_token_ids": each} for each in prompts]
+    return lambda: [
+        _useful(model, each.outputs[0].token_ids) for each in llm.generate(requests, settings, use_tqdm=False)
+    ]
+
+
 def _ours(model: Model, questions: list[str], conditions: list[str], size: int | None, options: Namespace) -> Work:
     """`greedy+sophia` decodes both conditions together, as `sophia-eval run` does. Greedy alone uses no bank."""
     embedder = random_model(options.random, seed=1) if options.random and conditions != ["greedy"] else None
@@ -105,6 +125,7 @@ def _ours(model: Model, questions: list[str], conditions: list[str], size: int |
     if bank and Signal.FEATURE in find_recipe(options.recipe).signals:
         generator.embedder(bank)
     requests = [generator.request("gsm8k", question, options.tokens, arms, bank) for question in questions]
+    list(generator.stream([replace(requests[0], prompt=[1, 2], max_tokens=1)]))  # vLLM starts when it is first needed
 
     def work() -> list[tuple[str, int]]:
         found = sorted(generator.stream(requests), key=lambda each: (each.arm, each.request))
@@ -113,4 +134,4 @@ def _ours(model: Model, questions: list[str], conditions: list[str], size: int |
     return work
 
 
-_PEERS = {"hf": _hf, "generate": _generate, "generate_batch": _generate_batch}
+_PEERS = {"vllm": _vllm, "hf": _hf, "generate": _generate, "generate_batch": _generate_batch}

@@ -1,6 +1,7 @@
-"""Tokens a second on the same prompts: stock lm-eval, transformers, and our conditions. See docs/performance.md."""
+"""Tokens a second on the same prompts: vLLM, lm-eval, transformers and our conditions. See docs/performance.md."""
 
 import argparse
+import json
 import multiprocessing
 import resource
 import sys
@@ -66,7 +67,9 @@ def measure(name: str, options: argparse.Namespace, patience: float | None) -> d
 def table(results: dict[str, dict | str]) -> str:
     done = {name: result for name, result in results.items() if isinstance(result, dict)}
     speed = {name: sum(count for _, count in result["responses"]) / result["seconds"] for name, result in done.items()}
-    peer = max([name for name in done if name.startswith(("hf", "generate:"))] or list(done)[:1], key=speed.__getitem__)
+    peer = max(
+        [name for name in done if name.startswith(("hf", "generate:", "vllm"))] or list(done)[:1], key=speed.__getitem__
+    )
     limit = max(result["limit"] for result in done.values())
     rows = []
     for name, result in results.items():
@@ -106,7 +109,9 @@ def table(results: dict[str, dict | str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "contenders", nargs="*", help="such as hf:64, greedy, greedy*10 or greedy+random+negative+sophia"
+        "contenders",
+        nargs="*",
+        help="such as hf:64, vllm, greedy, sophia@vllm, greedy*10 or greedy+random+negative+sophia",
     )
     parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--bank", help="default: the one that ships")
@@ -114,6 +119,7 @@ def main() -> None:
     parser.add_argument("--random", choices=SHAPES, help="random weights of this shape, and fixed output lengths")
     parser.add_argument("--questions", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--vllm", type=json.loads, default={}, help="its arguments as JSON, for both it and @vllm")
     parser.add_argument("--compile", action="store_true", help="our decode step through torch.compile")
     parser.add_argument(
         "--patience", type=float, default=3, help="stop a peer at this multiple of the fastest peer's time"

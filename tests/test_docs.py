@@ -2,8 +2,12 @@
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +18,9 @@ from sophia_eval.store.runs import Run
 
 ROOT = Path(__file__).parents[1]
 MODULES = [
-    each.name for each in pkgutil.walk_packages(sophia_eval.__path__, "sophia_eval.") if "__main__" not in each.name
+    each.name
+    for each in pkgutil.walk_packages(sophia_eval.__path__, "sophia_eval.")
+    if not each.name.endswith(("__main__", "vllm.worker"))
 ]
 
 
@@ -39,6 +45,18 @@ def test_the_released_recipe_runs_on_a_bank_that_shipped_and_on_a_new_one(pipeli
         assert [step.fired for step in answer.generation.steps][:-1] == expected[:-1]
         fired += sum(expected)
     assert fired
+
+
+def test_the_walk_through_runs_as_written(tmp_path):
+    folder = shutil.copytree(ROOT / "examples" / "yes_no", tmp_path / "yes_no", ignore=shutil.ignore_patterns("out"))
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "study.md").read_text("utf-8"), re.DOTALL))
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert "Steering check: pass" in done.stdout
+    assert (folder / "out" / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_released_generator_snippet_runs(capsys):

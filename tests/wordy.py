@@ -46,7 +46,7 @@ def bank(**changes):
         ),
     }
     rules = StepRules(plain_piece=8, plain_cap=16, thinking_piece=8, thinking_cap=16)
-    return Bank(ModelId("m", "f"), "starter", "p", (1, 2), **{"recipes": recipes, "rules": rules} | changes)
+    return Bank(ModelId("m", "f"), "starter", "p", **{"layers": (1, 2), "recipes": recipes, "rules": rules} | changes)
 
 
 def vector(text):

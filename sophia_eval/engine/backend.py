@@ -40,10 +40,6 @@ class Load:
 class Row(Protocol):
     """A run of tokens in the target model, with the patch at each. Positions count from the start of the prompt."""
 
-    @property
-    def resident(self) -> bool:
-        """False while it has given up its memory, and waits."""
-
     def fork(self) -> "Row": ...
 
     def extend(self, keep: int, tokens: Sequence[int], patch: Patch | None) -> None:

@@ -48,7 +48,8 @@ def _decode(
             with torch.inference_mode():
                 while waiting and len(lines) < backend.batch_size:
                     lines.append(Line(Rollout(*waiting.popleft(), setup), batch, reader, load.read))
-                lines = _decide(_write(lines, batch, advance), reader)
+                running = _as_many_as_fit(lines, reader)
+                lines = _decide(_write(lines[:running], batch, advance), reader) + lines[running:]
                 results = [result for line in lines if line.rollout.ending for result in line.close()]
             lines = [line for line in lines if not line.rollout.ending]
             yield from results
@@ -66,7 +67,7 @@ def _load(requests: list[Request], setup: Setup, batch_size: int) -> Load:
 
 
 def _shares(target: Backend, embedder: Backend | None) -> tuple[float, float]:
-    """The two caches hold the same text, so each gets room for as many tokens. Else the smaller would thrash."""
+    """The two caches hold the same text, so each gets room for as many tokens."""
     if not (embedder and target.bytes_a_token):
         return _MEMORY_SHARE, _MEMORY_SHARE
     part = _JOINT_SHARE / (target.bytes_a_token + embedder.bytes_a_token)
@@ -75,13 +76,21 @@ def _shares(target: Backend, embedder: Backend | None) -> tuple[float, float]:
     return first, second if embedder.model.device.type == "cpu" else second / (1 - first)
 
 
+def _as_many_as_fit(lines: list[Line], embedder: Reader | None) -> int:
+    """The youngest wait while the embedder has no room for their text. It would else read that again at each step."""
+    count = embedder.room_for([line.text for line in lines if line.text]) if embedder else len(lines)
+    for line in lines[count:]:
+        line.release_text()
+    return count
+
+
 def _write(lines: list[Line], batch: Batch, advance: Advance) -> list[Line]:
     """One pass. Each line that the model has read to its end gets a token, and forks where its arms disagree."""
     chosen = batch.step({line.row: line.ask() for line in lines}, advance)
     successors, written = [], 0
     for line in lines:
         found = chosen.get(line.row)
-        line.take_turn(found is not None)
+        line.has_turn = found is not None
         if found is None or line.rollout.replaying:
             successors.append(line)
             continue

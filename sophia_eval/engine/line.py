@@ -38,11 +38,6 @@ class Line:
         penalised = any(draw.sampling.repetition_penalty != 1 for draw in draws)
         return Ask(draws, forced, rollout.weighs, rollout.request.prompt + rollout.tokens if penalised else [])
 
-    def take_turn(self, has_turn: bool) -> None:
-        self.has_turn = has_turn
-        if not (has_turn or self.row.resident):
-            self._release_text()
-
     def part(self, keys: Sequence[Key]) -> list[tuple[Key, "Line"]]:
         """Fork the arms whose keys differ. This line keeps the first."""
         groups: dict[Key, list[int]] = defaultdict(list)
@@ -76,10 +71,10 @@ class Line:
         layers = self.rollout.request.record
         residuals = self.row.pooled(len(layers)) if layers else None
         self.row.close()
-        self._release_text()
+        self.release_text()
         return [replace(result, residuals=residuals) for result in self.rollout.results()]
 
-    def _release_text(self) -> None:
+    def release_text(self) -> None:
         if self.text and self._embedder:
             self._embedder.session.release(self.text.sequence)
 

@@ -11,7 +11,7 @@ from sophia_eval.steering.controller import Patch
 
 
 def push(residual: Tensor, offset: Tensor, relative: Tensor) -> Tensor:
-    """What Eq. 9 adds to each token's residual: its own norm times `offset`, which is alpha * v / |v|.
+    """Eq. 9: each token's residual gains its own norm times `offset`, which is alpha * v / |v|.
 
     Where `relative` [token, 1] is false, it is the offset as it stands.
     """

@@ -8,10 +8,12 @@ import wordy
 
 from sophia_eval.bank import calibration, prefixes
 from sophia_eval.bank.calibration import Outcome, Trial
+from sophia_eval.bank.prefixes import read_trace
 from sophia_eval.bank.presets import choose_layers, preset
-from sophia_eval.bank.recipes import Reading, Recipe, finish, paper
+from sophia_eval.bank.recipes import Reading, Recipe, conclude, finish, paper
+from sophia_eval.bank.recipes.seal import Seal
 from sophia_eval.bank.shelf import Shelf
-from sophia_eval.bank.splits import ROLES, Observed, split_questions, with_caps
+from sophia_eval.bank.splits import ROLES, Observed, Splits, split_questions, with_caps
 from sophia_eval.bank.store import HeldOut
 from sophia_eval.reasoning.states import States
 from sophia_eval.reasoning.steps import StepRules
@@ -27,7 +29,8 @@ def observed(count, size=10, **changes):
     values = np.arange(count, dtype=np.float32).reshape(-1, 1, 1)
     steps = [f"step {'x' * step}" for step in range(count)]
     trace = Observed(
-        0, "q", False, False, True, count * size, pieces(count, size), steps, None, None, lambda: values, lambda: values
+        *(0, "q", False, False, True, count * size, pieces(count, size), steps),
+        *(None, None, lambda: values, lambda: values, lambda: 0),
     )
     return replace(trace, **changes)
 
@@ -38,6 +41,41 @@ def test_pools_look_forward_and_skip_first_and_last_steps():
     assert {name: vector.item() for name, vector in paper.directions(moves, 3).items()} == pytest.approx(
         {"exit.0": 3 - 1.5, "exit.1": 5 - 4, "global": 4 - 7 / 3}
     )
+
+
+def test_conclude_weighs_each_token_once_and_each_trace_once():
+    long_last = [*pieces(2), Piece(2, 20, 50, 51, False), Piece(2, 50, 60, 61, True)]
+    assert conclude.last_step_minus_rest(observed(4, pieces=long_last)).item() == (30 * 2 + 10 * 3) / 40 - 0.5
+    traces = Splits([observed(2)] * 4 + [observed(10), observed(50, truncated=True)], [], [], {"conclude_alpha": 0.1})
+    fitted = conclude.Conclude.fit(traces, None)
+    assert (fitted.vectors["conclude"].item(), fitted.settings) == (pytest.approx((4 * 1 + 5) / 5), {})
+
+
+def test_the_probe_finds_a_planted_sign_of_a_settled_answer_and_seldom_closes_early():
+    rng = np.random.default_rng(0)
+
+    def trace():
+        settled = int(rng.integers(1, 5))
+        probes = rng.standard_normal((7, 8)) + 3 * np.outer(np.arange(7) >= settled, np.eye(8)[2])
+        return observed(7, correct=True, probes=lambda: probes, first_right_step=lambda: settled)
+
+    fit, development, unseen = ([trace() for _ in range(count)] for count in (300, 40, 200))
+    fitted = conclude.Conclude.fit(Splits(fit, development, [], {"conclude_alpha": 0.1}), None)
+    recipe = conclude.Conclude(wordy.bank(layers=(1,), recipes={"conclude": fitted}))
+
+    def closes_at(trace):
+        return next((at for at, each in enumerate(read_trace(recipe, trace)) if each.score >= 0), 7)
+
+    assert np.argmax(fitted.arrays["settled"]) == 2
+    assert sum(closes_at(each) < each.first_right_step() for each in development) <= 4
+    assert np.mean([closes_at(each) == each.first_right_step() for each in unseen]) > 0.7
+
+
+def test_seal_subtracts_reflection_and_transition_from_execution_at_five_sevenths_of_the_depth():
+    texts = {"So 2 + 2 = 4.": 7.0, " Wait, is it?": 1.0, "Let me verify.": 2.0, "Alternatively, count.": 3.0}
+    paragraphs = [(text, np.full((3, 1), value)) for text, value in texts.items()] * 5
+    fitted = Seal.fit(Splits([], [], [], {"seal_alpha": 1.0}, (18, 19, 20), 28, lambda traces: paragraphs), None)
+    assert (fitted.vectors["seal"].ravel().tolist(), fitted.settings) == ([5, 5, 5], {"layer": 19})
 
 
 def chosen(paths, kind=Recipe, count=30, **options):

@@ -1,5 +1,6 @@
 import tiny
 
+from sophia_eval.engine import decode
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.progress import Progress
 from sophia_eval.steering.arms import Arm
@@ -21,5 +22,5 @@ def test_the_bar_counts_tokens_and_estimates_their_total_from_what_has_ended(cap
 def test_every_token_that_is_read_or_written_is_counted_once():
     model, counted = tiny.model(), []
     requests = [Request(model.tokenizer.chat(text), 20, (Arm(), Arm("penalty"))) for text in ("?", "x" * 900)]
-    results = list(SteeredGenerator(model).backend.generate(requests, counted.append))
+    results = list(decode.generate(SteeredGenerator(model).backend, None, requests, counted.append))
     assert sum(counted) == sum(len(each.prompt) for each in requests) + sum(each.generation.tokens for each in results)

@@ -177,3 +177,19 @@ def test_no_math_answer_passes_for_its_neighbours(data_dir):
     passed = [(one, other) for one, other in pairwise(golds) if grade("math", f"The answer is ${one}$.", other)]
     assert [pair for pair in passed if pair[0] != pair[1]] == [("5", "x=5")]
     assert [gold for gold in golds if not grade("math", f"So we are done. The answer is ${gold}$.", gold)] == []
+
+
+@pytest.mark.parametrize(
+    ("response", "letter"),
+    [
+        ("\\boxed{J}", "J"),
+        ("\\boxed{I}", "I"),
+        ("The answer is (G).", "G"),
+        ("The answer is I.", "I"),
+        ("The answer is I think option F.", "F"),
+        ("The answer is B, I believe.", "B"),
+        ("Option H is correct.", "H"),
+    ],
+)
+def test_letters_go_up_to_j_and_the_word_i_is_none(response, letter):
+    assert [each for each in "ABCDEFGHIJ" if grade("aqua", response, each)] == [letter]

@@ -7,6 +7,7 @@ import pytest
 import tiny
 
 from sophia_eval import grading
+from sophia_eval.bank.store import Bank
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.store.runs import Run
 from sophia_eval.store.traces import TraceSet
@@ -14,6 +15,17 @@ from sophia_eval.store.traces import TraceSet
 
 def responses(made, name):
     return [answer.generation for answer in made.answers if answer.condition == name]
+
+
+def test_states_from_the_targets_own_layer_need_no_embedder_and_agree_online_and_offline(pipeline, cli, tmp_path):
+    flags = ["--model", pipeline.model, "--states", 3, "--alpha", 0.3, "--states-from", "target"]
+    assert cli("build", pipeline.traces, *flags, "--out", tmp_path).code == 0
+    bank, generator = Bank.load(tmp_path), SteeredGenerator.from_pretrained(pipeline.model)
+    questions = [TraceSet(pipeline.traces)[each.number].question for each in bank.held_out]
+    made = generator.generate(questions, "starter", bank, "greedy", max_tokens=100)
+    stored = [[each.state for each in own if each.state is not None] for own in bank.recipes["paper"].readings]
+    assert [[step.state for step in each.steps][: len(own)] for each, own in zip(made, stored, strict=True)] == stored
+    assert (bank.embedder, len({state for own in stored for state in own})) == (None, 3)
 
 
 def test_the_sampling_baseline_uses_the_seed_that_is_recorded(pipeline, cli, tmp_path):

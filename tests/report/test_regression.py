@@ -7,6 +7,7 @@ import made_up
 import numpy as np
 import pytest
 
+from sophia_eval.store.identity import ModelId
 from sophia_eval.store.records import Scores
 
 
@@ -80,10 +81,26 @@ def test_hits_and_overruns_are_pooled_over_states(check):
 
 @pytest.mark.parametrize(
     "change",
-    [{"max_tokens": 7}, {"quantize": "int8"}, {"questions": "other"}, {"prefixes": "other"}, {"recipe": "finish"}],
+    [{"max_tokens": 7}, {"quantize": "int8"}, {"questions": "other"}, {"samples": 2}, {"recipe": "finish"}],
 )
 def test_other_samples_are_not_comparable(check, change):
     assert check(replace(GOOD, settings=replace(GOOD.settings, **change))).code == 2
+
+
+def test_a_rebuilt_bank_is_compared_on_its_answers_and_the_summary_says_so(check):
+    rebuilt = made_up.run(60, bank="other", prefixes="other")
+    result = check(rebuilt, made_up.run(60))
+    assert (result.code, "hit_rate" in result.out) == (0, False)
+    assert "left out, since the prefixes differ" in result.out
+    assert check(replace(rebuilt, answers=()), replace(made_up.run(60), answers=())).code == 2
+
+
+def test_other_weights_are_compared_only_when_asked(check):
+    tuned = made_up.run(60, model=ModelId("maker/tuned", "g"))
+    assert "--other-weights" in check(tuned, GOOD).error
+    assert "other weights wrote the prefixes" in check(tuned, GOOD, "--other-weights").out
+    longer = tuple(replace(each, generation=replace(each.generation, tokens=100)) for each in tuned.answers)
+    assert "tokens" in failures(check(replace(tuned, answers=longer), GOOD, "--other-weights"))
 
 
 def test_a_check_that_cannot_be_made_still_writes_its_junit_file(check, tmp_path):

@@ -82,7 +82,14 @@ def test_a_run_opens_and_its_bank_gives_the_same_responses_again(cli, tmp_path, 
     assert holds(asdict(old), stored(f"run-{recipe}", "results.json"))
     arguments = ["--dataset", "starter", "--limit", 3, "--alpha", 0.3, "--baselines", "cut", "penalty", "nowait"]
     assert cli("run", *MODELS, "--bank", OLD / "bank", "--recipe", recipe, *arguments, "--out", tmp_path).code == 0
-    assert (Run.load(tmp_path).answers, Run.load(tmp_path).replays) == (old.answers, old.replays)
+    new = Run.load(tmp_path)
+    expected = stored(f"run-{recipe}", "results.json")["answers"]
+    for step in (
+        step for each in expected if each["condition"] in ("penalty", "nowait") for step in each["generation"]["steps"]
+    ):
+        step["state"] = None  # the embedder no longer reads for arms that have no gate
+    assert holds(asdict(new)["answers"], expected)
+    assert new.replays == old.replays
     assert cli("check", tmp_path, "--baseline", OLD / f"run-{recipe}").code == 3  # comparable, though small
 
 

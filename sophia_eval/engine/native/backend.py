@@ -76,10 +76,6 @@ class _Row:
         self._session, self._pooler = session, pooler
         self._given, self._given_read = len(sequence.tokens), 0
 
-    @property
-    def resident(self) -> bool:
-        return self.sequence.memory is not None
-
     def take(self, output: PassOutput) -> int:
         """Returns how many more of the given tokens are now read."""
         if output.residuals is not None:

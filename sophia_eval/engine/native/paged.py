@@ -1,5 +1,6 @@
 """The fast path: many sequences in one pass, over the paged cache."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
@@ -74,6 +75,10 @@ class Paged:
                 length -= length % PAGE
             self.pool.release(sequence.memory[pages_for(length) :])
             sequence.memory, sequence.cached = sequence.memory[: pages_for(length)], length
+
+    def room_for(self, sequences: list[Sequence]) -> int:
+        """How many of these, from the first, fit at once with a page to grow."""
+        return bisect_right(list(accumulate(pages_for(len(each.tokens)) + 1 for each in sequences)), self.pool.size)
 
     def fork(self, sequence: Sequence) -> Sequence:
         twin = sequence.twin()

@@ -64,6 +64,7 @@ class Pool:
     """Keys are [page, head, size, token] and values [page, head, token, size], the orders that attention reads."""
 
     def __init__(self, layers: list[LayerShape], size: int) -> None:
+        self.size = size
         self.layers: list[tuple[Tensor, Tensor]] = []
         self._stores: list[Tensor] = []
         for layer in layers:

@@ -66,6 +66,10 @@ class Reader:
     def begin(self, head: list[int]) -> RunningText:
         return RunningText(head, self._window, unit=bool(self._layers))
 
+    def room_for(self, texts: Items[RunningText]) -> int:
+        """How many of these, from the first, its cache can hold at once. At least one."""
+        return max(self.session.room_for([text.sequence for text in texts]), 1)
+
     def read(self, texts: list[RunningText], advance: Advance | None = None) -> None:
         """Pool every piece added so far. Only tokens that are new to a text's running cache go through the model."""
         while waiting := {each.sequence: each for each in texts if each.has_unread(self.session)}:

@@ -41,6 +41,7 @@ class Session:
         self._cache = cache
         self.fork = cache.fork
         self.release = cache.release
+        self.room_for = cache.room_for
         self._shorten = cache.shorten
 
     def truncate(self, sequence: Sequence, length: int) -> None:

@@ -23,6 +23,9 @@ class Serial:
     def shorten(self, sequence: Sequence, length: int) -> None:
         self.release(sequence)  # a recurrent cache cannot go back
 
+    def room_for(self, sequences: list[Sequence]) -> int:
+        return len(sequences)
+
     def fork(self, sequence: Sequence) -> Sequence:
         return sequence.twin()
 

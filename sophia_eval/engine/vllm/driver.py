@@ -85,8 +85,6 @@ class Driver:
 
 
 class VllmRow:
-    resident = True  # vLLM does not say when it pre-empts
-
     def __init__(self, driver: Driver, tokens: list[int], private: bool) -> None:
         self.number, self.tokens, self.private = next(_NUMBERS), tokens, private
         self.request: tuple[str, str] | None = None  # its id as we gave it, and as the workers know it

@@ -98,7 +98,7 @@ def test_log_likelihoods_and_a_callers_model_are_as_they_were(tmp_path):
     )
     torch.testing.assert_close(theirs.state_dict(), before[0], rtol=0, atol=0)
     assert (list(theirs.modules()), theirs.training) == (before[1], True)
-    with pytest.raises(SophiaError, match="would change a model that you loaded"):
+    with pytest.raises(SophiaError, match="cannot use a model that you loaded"):
         SophiaLM(theirs, condition="greedy", quantize="int8")
 
 
@@ -119,7 +119,7 @@ def test_under_int8_a_row_has_the_same_bits_in_any_batch(monkeypatch, threads):
     torch.set_num_threads(threads)
     try:
         together, alone = bits(3), bits(1)
-        monkeypatch.setattr(paged, "_PREFILL_TOKENS", 4 * 23)
+        monkeypatch.setattr(paged, "_PREFILL_TOKENS", 23)
         assert together == alone == bits(2)
     finally:
         torch.set_num_threads(before)

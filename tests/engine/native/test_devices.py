@@ -60,19 +60,17 @@ def test_no_tensor_indexes_the_last_layer_and_cudnn_is_not_asked():
     assert seen == {(list, False), (int, False)}
 
 
-def test_when_memory_is_short_the_embedder_rereads_no_more_than_the_target(monkeypatch):
+def test_when_memory_is_short_the_embedder_does_not_thrash(monkeypatch):
     target, embedder, read = tiny.model(), tiny.model(seed=1), {"target": 0, "embedder": 0}
     generator, requests = SteeredGenerator(target, embedder), jobs(target, embedder, 16, arms=(Arm("sophia", "paper"),))
     generator.embedder(requests[0].bank)
-    monkeypatch.setattr(pages, "free_memory", lambda device: 30 * pages.PAGE * generator.backend.bytes_a_token)
+    monkeypatch.setattr(pages, "free_memory", lambda device: 24 * pages.PAGE * generator.backend.bytes_a_token)
     for name, model in (("target", target), ("embedder", embedder)):
         model.blocks[0].register_forward_hook(
             lambda _, __, out, name=name: read.update({name: read[name] + out.shape[1]})
         )
     made = tiny.results(generator, requests)
     needed = sum(len(embedder.tokenizer.encode(each.generation.text)) for each in made)
-    print(read, needed)
-    assert read["target"] > 1.1 * sum(each.generation.tokens for each in made)
     assert read["embedder"] < 1.5 * needed
 
 
