@@ -71,7 +71,7 @@ def test_when_memory_is_short_the_embedder_does_not_thrash(monkeypatch):
         )
     made = tiny.results(generator, requests)
     needed = sum(len(embedder.tokenizer.encode(each.generation.text)) for each in made)
-    assert read["embedder"] < 1.5 * needed
+    assert needed < read["embedder"] < 2.5 * needed  # a row that has had to wait is read once more
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
