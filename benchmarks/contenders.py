@@ -22,22 +22,25 @@ Work = Callable[[], list[tuple[str, int]]]
 
 
 def prepare(name: str, options: Namespace) -> tuple[Model, Work]:
-    """`name` is `kind[@vllm][:batch size][*multiple of the questions]`."""
+    """`name` is `kind[/recipe][@vllm or @int8][:batch size][*multiple of the questions]`."""
     name, _, multiple = name.partition("*")
     kind, _, size = name.partition(":")
     count = options.questions * int(multiple or 1)
     kind, _, engine = kind.partition("@")
-    if kind == "vllm" or engine:
+    kind, _, recipe = kind.partition("/")
+    if "vllm" in (kind, engine):
         model = load(options.model, LoadOptions(engine="vllm", engine_args=options.vllm))
     elif options.random:
         model = random_model(options.random)
+    elif kind in _PEERS:
+        model = load_plainly(options.model)
     else:
-        model = (load_plainly if kind in _PEERS else load)(options.model)
+        model = load(options.model, LoadOptions(quantize=engine or None))
     questions = (
         random_questions(count) if options.random else [each.question for each in GSM8K.problems("test")[:count]]
     )
     if kind not in _PEERS:
-        return model, _ours(model, questions, kind.split("+"), int(size) if size else None, options)
+        return model, _ours(model, questions, kind.split("+"), recipe or "paper", int(size) if size else None, options)
     prompts = [model.tokenizer.chat(GSM8K.prompt(question)) for question in questions]
     return model, _PEERS[kind](model, prompts, options.tokens, size)
 
@@ -115,14 +118,14 @@ def _vllm(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Wor
     ]
 
 
-def _ours(model: Model, questions: list[str], conditions: list[str], size: int | None, options: Namespace) -> Work:
+def _ours(model: Model, questions: list[str], conditions: list[str], recipe: str, size: int | None, options: Namespace) -> Work:
     """`greedy+sophia` decodes both conditions together, as `sophia-eval run` does. Greedy alone uses no bank."""
     embedder = random_model(options.random, seed=1) if options.random and conditions != ["greedy"] else None
     generator, bank = SteeredGenerator(model, embedder, size, options.compile), None
     if conditions != ["greedy"]:
         bank = random_bank(model, embedder) if embedder else Shelf(options.bank, model.name)["gsm8k"]
-    arms = tuple(Steering(options.recipe).arm(condition, bank) for condition in conditions)
-    if bank and Signal.FEATURE in find_recipe(options.recipe).signals:
+    arms = tuple(Steering(recipe).arm(condition, bank) for condition in conditions)
+    if bank and Signal.FEATURE in find_recipe(recipe).signals:
         generator.embedder(bank)
     requests = [generator.request("gsm8k", question, options.tokens, arms, bank) for question in questions]
     list(generator.stream([replace(requests[0], prompt=[1, 2], max_tokens=1)]))  # vLLM starts when it is first needed

@@ -39,12 +39,13 @@ def contend(name: str, options: argparse.Namespace, pipe: Connection) -> None:
     table = model.network.get_input_embeddings().weight.numel()  # it is only looked up, unless the head is tied to it
     weights = model.parameters - (0 if model.config.tie_word_embeddings else table)
     pipe.send("loaded")
-    start = time.perf_counter()
+    start, busy = time.perf_counter(), time.process_time()
     responses = work()
     seconds = time.perf_counter() - start
+    cores = (time.process_time() - busy) / seconds
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     memory = torch.cuda.max_memory_allocated() if model.device.type == "cuda" else host
-    pipe.send({"responses": responses, "seconds": seconds, "memory": memory, "limit": limit / weights})
+    pipe.send({"responses": responses, "seconds": seconds, "cores": cores, "memory": memory, "limit": limit / weights})
 
 
 def measure(name: str, options: argparse.Namespace, patience: float | None) -> dict | str:
@@ -81,6 +82,7 @@ def table(results: dict[str, dict | str]) -> str:
         figures = [
             result["seconds"],
             result["seconds"] / len(result["responses"]),
+            result["cores"],
             speed[name],
             speed[name] / speed[peer],
         ]
@@ -97,6 +99,7 @@ def table(results: dict[str, dict | str]) -> str:
         "Contender",
         "Seconds",
         "A response",
+        "Cores busy",
         "Tokens/s",
         f"Times {peer}",
         f"Of {limit:.0f} tokens/s",
@@ -111,11 +114,10 @@ def main() -> None:
     parser.add_argument(
         "contenders",
         nargs="*",
-        help="such as hf:64, vllm, greedy, sophia@vllm, greedy*10 or greedy+random+negative+sophia",
+        help="such as hf:64, vllm, greedy@int8, sophia/finish@vllm, greedy*10 or greedy+random+negative+sophia",
     )
     parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--bank", help="default: the one that ships")
-    parser.add_argument("--recipe", default="paper")
     parser.add_argument("--random", choices=SHAPES, help="random weights of this shape, and fixed output lengths")
     parser.add_argument("--questions", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=256)

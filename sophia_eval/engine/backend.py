@@ -40,6 +40,10 @@ class Load:
 class Row(Protocol):
     """A run of tokens in the target model, with the patch at each. Positions count from the start of the prompt."""
 
+    @property
+    def ready(self) -> bool:
+        """Whether its next logits are at hand, because its last token was drafted and has been read already."""
+
     def fork(self) -> "Row": ...
 
     def extend(self, keep: int, tokens: Sequence[int], patch: Patch | None) -> None:
@@ -60,11 +64,11 @@ class Row(Protocol):
 class Batch(Protocol):
     """The rows that are being decoded."""
 
-    def open(self, tokens: list[int], pooled_from: int, steered: bool) -> Row:
-        """`steered` says whether the row, or a fork of it, may ever get a patch."""
+    def open(self, tokens: list[int], pooled_from: int, steered: bool, expected: Sequence[int] = ()) -> Row:
+        """`steered` says whether the row, or a fork of it, may ever get a patch. `expected` is text to draft from."""
 
     def step(self, asks: Mapping[Row, Ask], advance: Advance) -> Mapping[Row, Chosen]:
-        """One pass. Rows that have more to read, or that wait for memory, get no token yet."""
+        """One pass, unless the rows are ready. Those that have more to read, or wait for memory, get no token yet."""
 
 
 class Backend(ABC):

@@ -85,8 +85,12 @@ def _as_many_as_fit(lines: list[Line], embedder: Reader | None) -> int:
 
 
 def _write(lines: list[Line], batch: Batch, advance: Advance) -> list[Line]:
-    """One pass. Each line that the model has read to its end gets a token, and forks where its arms disagree."""
-    chosen = batch.step({line.row: line.ask() for line in lines}, advance)
+    """Each line that the model has read to its end gets a token, and forks where its arms disagree.
+
+    Lines whose drafts are holding go on by themselves, and the next pass waits for them.
+    """
+    due = [line for line in lines if line.row.ready] or lines
+    chosen = batch.step({line.row: line.ask() for line in due}, advance)
     successors, written = [], 0
     for line in lines:
         found = chosen.get(line.row)

@@ -25,7 +25,7 @@ class Line:
         self.rollout = rollout
         steered = any(arm.condition in PATCHED for arm in request.arms)
         # The newest token joins the row only once its patch is known.
-        self.row = batch.open(request.prompt + request.prefix[:-1], len(request.prompt), steered)
+        self.row = batch.open(request.prompt + request.prefix[:-1], len(request.prompt), steered, request.expected)
         self.has_turn = False  # the model has read all of the row
         self.text = embedder and embedder.begin(embedder.tokenizer.encode(request.question, special=True))
         self._embedder, self._layers_read = embedder, layers_read
@@ -36,7 +36,8 @@ class Line:
         rollout, draws = self.rollout, self.rollout.draws()
         forced = rollout.tokens[-1] if rollout.replaying else next(iter(rollout.forced), None)
         penalised = any(draw.sampling.repetition_penalty != 1 for draw in draws)
-        return Ask(draws, forced, rollout.weighs, rollout.request.prompt + rollout.tokens if penalised else [])
+        context = rollout.request.prompt + rollout.tokens if penalised else []
+        return Ask(draws, forced, rollout.weighs, context, rollout.room)
 
     def part(self, keys: Sequence[Key]) -> list[tuple[Key, "Line"]]:
         """Fork the arms whose keys differ. This line keeps the first."""

@@ -30,6 +30,7 @@ class Ask:
     forced: int | None = None
     weighs: bool = False  # it wants the probability of its first arm's token
     context: list[int] = field(default_factory=list)  # its tokens, where an arm has a repetition penalty
+    room: int = 0  # how many tokens it may still write after the next
 
     @property
     def is_plain(self) -> bool:

@@ -27,6 +27,7 @@ def decode(
 
     def key(arm: Arm, request: Request) -> tuple[object, object]:
         sample = vars(request) | {"arms": None, "bank": request.bank and request.bank.hash}
+        del sample["expected"]
         return (asdict(replace(arm, label="")), recipe_source(arm)), sample
 
     todo = [

@@ -55,14 +55,14 @@ class DevelopmentReplay:
         budget, cases = bank.max_tokens or 2 * longest, []
         for seen in self.development:
             trace = self.traces[seen.number]
-            request = self.generator.request(bank.dataset, trace.question, budget, (), bank)
+            tokens = activations.token_ids(trace, model.tokenizer)
+            request = replace(self.generator.request(bank.dataset, trace.question, budget, (), bank), expected=tokens)
             if recipe.starts_open:
                 cases.append((seen, request))
             elif first := next(firings(recipe, seen.pieces[:-1], read_trace(recipe, seen)[:-1]), None):
                 piece, state = first
                 if piece.known_at < min(seen.pieces[-1].known_at, model.context - len(request.prompt)):
-                    tokens = activations.token_ids(trace, model.tokenizer)[: piece.known_at]
-                    cases.append((seen, replace(request, prefix=tokens, fires=True, state=state)))
+                    cases.append((seen, replace(request, prefix=tokens[: piece.known_at], fires=True, state=state)))
         return cases[:_MOST_RESPONSES]
 
     def _outcome(self, seen: Observed, made: Generation) -> Outcome:

@@ -125,7 +125,9 @@ class _Decoder:
                 request = self._generator.request(
                     settings.dataset, problem.question, settings.max_tokens, arms, work.bank
                 )
-                todo[problem.question, sample] = replace(request.again(sample), stop=settings.stop)
+                greedy = made.get((self._keys.get("greedy", ""), problem.question, sample))
+                expected = self._generator.model.tokenizer.encode(greedy.text) if greedy else ()
+                todo[problem.question, sample] = replace(request.again(sample), stop=settings.stop, expected=expected)
         decoded = journaled.decode(self._generator, list(todo.values()), self._journal, "answers")
         for (who, request), generations in zip(todo.items(), decoded, strict=True):
             made |= {(self._keys[arm.name], *who): each for arm, each in zip(request.arms, generations, strict=True)}

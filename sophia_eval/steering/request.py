@@ -1,5 +1,6 @@
 """What an engine is asked for, and what it gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sophia_eval.bank.presets import probe_layer
@@ -26,6 +27,7 @@ class Request:
     fires: bool = False  # the gate is known to fire there, for `state`, so rounding cannot leave it shut
     state: int | None = None
     one_step: bool = False  # stop when the step after the prefix closes or overruns
+    expected: Sequence[int] = ()  # a response that this one may resemble. It can save time, and changes no result
 
     def again(self, turn: int) -> "Request":
         """The same question with other random numbers. Turn 0 is this one."""

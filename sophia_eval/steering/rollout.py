@@ -85,6 +85,11 @@ class Rollout:
         return [self._draw(controller) for controller in self._controllers.values()]
 
     @property
+    def room(self) -> int:
+        """How many tokens the budget allows after the next."""
+        return max(self._budget - self.spent - 1, 0)
+
+    @property
     def weighs(self) -> bool:
         """Whether `push` needs the next token's probability."""
         return bool(self._trial and not self.forced)
@@ -122,7 +127,7 @@ class Rollout:
         for at, piece in enumerate(transcript.pieces[self._asked :], self._asked):
             if Signal.PROBE in self._signals:
                 needs.append(Need(Signal.PROBE, at, at, piece.end, ""))
-            if Signal.FEATURE in self._signals and piece.closes:
+            if Signal.FEATURE in self._signals and piece.closes and not self._nobody_asks_after(at):
                 needs.append(Need(Signal.FEATURE, at, piece.step, piece.end, transcript.step_texts[piece.step]))
         self._asked = len(transcript.pieces)
         return needs
@@ -165,6 +170,10 @@ class Rollout:
             Result(self.number, place, self._generation(controller), self.tokens, self.pieces)
             for place, controller in self._controllers.items()
         ]
+
+    def _nobody_asks_after(self, piece: int) -> bool:
+        """No gate sees the last step of reasoning, so it is not worth the embedder's time. A hit rate does judge it."""
+        return piece == len(self.pieces) - 1 and not (self._transcript.reasoning or self.request.one_step)
 
     def _draw(self, controller: Controller) -> Draw:
         sampling, words = controller.arm.sampling, controller.banned if self._transcript.reasoning else ()
@@ -260,7 +269,8 @@ class Rollout:
             piece = transcript.pieces[at]
             step = transcript.step_texts[piece.step] if piece.closes else ""
             for owner, history in self._histories.items():
-                history.add(piece, self._readers[owner].read(piece, step, vectors, history.memory))
+                if not (Signal.FEATURE in self._readers[owner].reads and self._nobody_asks_after(at)):
+                    history.add(piece, self._readers[owner].read(piece, step, vectors, history.memory))
             if transcript.reasoning and not (self.ending or self.replaying or self.forced):
                 for controller in self._controllers.values():
                     if controller.policy:

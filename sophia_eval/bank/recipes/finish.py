@@ -20,16 +20,21 @@ LADDER = (0.0125, 0.018, 0.025, 0.035)
 TOUCHED = 0.1  # the share of correct development traces in which the gate may fire
 _ENOUGH_CORRECT = 10
 _SUPPORT = 5  # pieces in each pool
+_BLOCK = 64  # pieces
 _SHORTEST_PIECE = 4  # tokens: a lone "Wait." says nothing about what is being repeated
 
 
 def similarity(piece: Piece, probe: Array, scale: Scale, earlier: list[Array]) -> float:
-    """A piece's highest cosine with an earlier one, after z-scoring. It then joins them."""
+    """A piece's highest cosine with an earlier one, after z-scoring. It then joins them.
+
+    `earlier` holds blocks of them. None is changed in place, since forks share them.
+    """
     if piece.end - piece.start < _SHORTEST_PIECE:
         return -1.0
     direction = unit(scale(probe))
-    nearest = float(np.einsum("pw,w->p", earlier, direction).max()) if earlier else -1.0
-    earlier.append(direction)
+    nearest = max((float(np.einsum("pw,w->p", block, direction).max()) for block in earlier), default=-1.0)
+    growing = [earlier.pop()] if earlier and len(earlier[-1]) < _BLOCK else []
+    earlier.append(np.concatenate([*growing, direction[None]]))
     return nearest
 
 

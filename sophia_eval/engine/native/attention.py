@@ -140,7 +140,7 @@ class _Plan:
     def __init__(self, spans: list[Span], layer: LayerShape, exact: bool) -> None:
         slots = [(span.pages[at // PAGE], at % PAGE) for span in spans for at in range(span.start, span.end)]
         self.page, self.slot = torch.tensor(slots, device=layer.device).T.contiguous()
-        in_place = layer.device.type == "cpu" and layer.dtype == torch.float32
+        in_place = layer.float32_on_cpu
         longest = (math.inf if exact else _SHORT_SPAN) if in_place else 1
         short = list(takewhile(lambda span: span.end - span.start <= longest, spans))
         self.parts: list[_InPlace | _Decoding | _Prefilling] = []
@@ -150,6 +150,13 @@ class _Plan:
             self.sizes.append(sum(span.end - span.start for span in some))
         self.parts += [_Prefilling(span, layer) for span in spans[len(short) :]]
         self.sizes += [span.end - span.start for span in spans[len(short) :]]
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """From and to [token, head, size]."""
+        if len(self.parts) == 1:
+            return self.parts[0](query, keys, values, scale)
+        queries = query.split(self.sizes)
+        return torch.cat([part(rows, keys, values, scale) for part, rows in zip(self.parts, queries, strict=True)])
 
 
 def _gathered_together(spans: list[Span]) -> list[list[Span]]:
@@ -175,9 +182,14 @@ class Pass:
         if stores:
             keys[plan.page, :, :, plan.slot] = key[0].transpose(0, 1)
             values[plan.page, :, plan.slot, : value.shape[3]] = value[0].transpose(0, 1)
-        queries = query[0].transpose(0, 1).split(plan.sizes)  # each [token, head, size]
-        mixed = [part(rows, keys, values, scale) for part, rows in zip(plan.parts, queries, strict=True)]
-        return (torch.cat(mixed) if mixed[1:] else mixed[0])[None]
+        return plan.attend(query[0].transpose(0, 1), keys, values, scale)[None]
+
+    def attend_joined(self, heads: Tensor, scale: float) -> Tensor:
+        """For a fused block, whose `heads` [token, head, size] are its queries, keys and values side by side."""
+        plan, _, keys, values = self._layers[self._calls]
+        self._calls += 1
+        fused.remember(heads.numpy(), keys.numpy(), values.numpy(), plan.page.numpy(), plan.slot.numpy())
+        return plan.attend(heads[:, : -2 * keys.shape[1]], keys, values, scale)
 
 
 class Survey:

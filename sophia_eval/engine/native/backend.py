@@ -8,9 +8,11 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sophia_eval.engine.backend import POOLED_TOGETHER, Advance, Backend, Batch, Document, Load, Row
 from sophia_eval.engine.model import Model
+from sophia_eval.engine.native.drafts import Drafter, Odds
 from sophia_eval.engine.native.reader import open_reader
 from sophia_eval.engine.native.residual import Residuals
 from sophia_eval.engine.native.runner import PassOutput, Runner, Session
@@ -41,7 +43,7 @@ class NativeBackend(Backend):
     def batch(self, load: Load, share: float) -> Iterator[Batch]:
         residuals = Residuals(self.model, load.patched, load.read)
         with self.runner.session(residuals, [load.longest] * load.rows, share) as session:
-            yield _Batch(session, pools=bool(load.read))
+            yield _Batch(session, pools=bool(load.read), drafts=self.runner.on_own_loops)
 
     def pool(
         self, documents: Iterable[Document], layers: tuple[int, ...], window: int | None, advance: Advance
@@ -55,43 +57,71 @@ class NativeBackend(Backend):
 
 
 class _Batch:
-    def __init__(self, session: Session, pools: bool) -> None:
-        self._session, self._pools = session, pools
+    def __init__(self, session: Session, pools: bool, drafts: bool) -> None:
+        self._session, self._pools, self._drafts = session, pools, drafts
+        self._odds = Odds()
 
-    def open(self, tokens: list[int], pooled_from: int, steered: bool) -> Row:
+    def open(self, tokens: list[int], pooled_from: int, steered: bool, expected: Items[int] = ()) -> Row:
         sequence = Sequence(tokens, borrowable=(pooled_from if self._pools else len(tokens)) - 1)
-        return _Row(self._session, sequence, SpanPooler(pooled_from, unit=True))
+        return _Row(self._session, sequence, SpanPooler(pooled_from, unit=True), Drafter(self._odds, tokens, expected))
 
     def step(self, asks: Mapping[Any, Ask], advance: Advance) -> Mapping[Row, Chosen]:
-        rows = {row.sequence: row for row in asks}
-        outputs = self._session.step(list(rows), logits=True)
-        advance(sum(rows[output.sequence].take(output) for output in outputs))
-        logits = {rows[output.sequence]: output.values for output in outputs if not output.sequence.unread}
-        return dict(zip(logits, choose(list(logits.values()), [asks[row] for row in logits]), strict=True))
+        if not any(row.ready for row in asks):
+            for row, ask in asks.items() if self._drafts else ():
+                row.sequence.draft = row.drafter.draft(len(asks), ask.room)
+            rows = {row.sequence: row for row in asks}
+            advance(sum(rows[output.sequence].take(output) for output in self._session.step(list(rows), logits=True)))
+        ready = [row for row in asks if row.ready]
+        return dict(zip(ready, choose([row.logits for row in ready], [asks[row] for row in ready]), strict=True))
 
 
 class _Row:
-    def __init__(self, session: Session, sequence: Sequence, pooler: SpanPooler) -> None:
-        self.sequence = sequence
+    """Its sequence may run ahead of it, by a draft. Nothing of a drafted token is used before `extend` brings it."""
+
+    def __init__(self, session: Session, sequence: Sequence, pooler: SpanPooler, drafter: Drafter) -> None:
+        self.sequence, self.drafter = sequence, drafter
         self._session, self._pooler = session, pooler
-        self._given, self._given_read = len(sequence.tokens), 0
+        self._length = self._given = len(sequence.tokens)
+        self._given_read = 0
+        self._output: PassOutput | None = None  # of the pass that read its last token
+
+    @property
+    def ready(self) -> bool:
+        return self._output is not None
+
+    @property
+    def logits(self) -> Tensor:
+        assert self._output
+        return self._output.values[self._length - 1 - len(self.sequence.tokens)]
 
     def take(self, output: PassOutput) -> int:
         """Returns how many more of the given tokens are now read."""
-        if output.residuals is not None:
-            self._pooler.feed(output.start, output.residuals)
+        self._output = None if self.sequence.unread else output
+        self._pool(output, output.start)
         before, self._given_read = self._given_read, max(self._given_read, min(self.sequence.cached, self._given))
         return self._given_read - before
 
     def fork(self) -> Row:
         twin = copy.copy(self)
         twin.sequence, twin._pooler = self._session.fork(self.sequence), self._pooler.fork()
+        twin.drafter = self.drafter.fork()
         return twin
 
     def extend(self, keep: int, tokens: Items[int], patch: Patch | None) -> None:
-        self._session.truncate(self.sequence, keep)
-        self.sequence.tokens += tokens[:-1]
-        self.sequence.append(tokens[-1], patch)
+        sequence, follows = self.sequence, keep == self._length
+        self.drafter.extend(keep, tokens)
+        self._length = keep + len(tokens)
+        if self._output and follows and sequence.tokens[keep:][:1] == tokens and sequence.patches.get(keep) is patch:
+            self._pool(self._output, keep)
+            return
+        self._output = None
+        self._session.truncate(sequence, keep)
+        sequence.tokens += tokens[:-1]
+        sequence.append(tokens[-1], patch)
+
+    def _pool(self, output: PassOutput, start: int) -> None:
+        if output.residuals is not None:
+            self._pooler.feed(start, output.residuals[start - output.start : self._length - output.start])
 
     def cut(self, position: int) -> None:
         self._pooler.cut(position)

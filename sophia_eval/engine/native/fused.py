@@ -1,4 +1,4 @@
-"""The CPU's own loops, in numba: attention over scattered pages, and the rounding of int8's inputs.
+"""The CPU's own loops, in numba: attention over scattered pages, a block's small operations, and matrix products.
 
 Each token is worked on alone and in a fixed order, so its bits do not depend on the rest of a pass or on the threads.
 """
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numba import njit, prange
 
-from sophia_eval.engine.native.lanes import LANES, load, multiply_add, prefetch, store
+from sophia_eval.engine.native.lanes import LANES, PANEL, empty_panel, load, load_narrow, multiply_add, prefetch, store
 from sophia_eval.reasoning.states import Array
 
 ROWS = 4  # that one reading of a table serves
@@ -136,6 +136,59 @@ def attend(query: Array, keys: Array, values: Array, pages: Array, places: Array
                     out[token, start + row, at] = work[mixed + row * value_size + at] / work[totals + row]
 
 
+@njit(parallel=True, cache=True)
+def remember(heads: Array, keys: Array, values: Array, pages: Array, slots: Array) -> None:
+    """Put each token's keys and values into a `Pool`. They are the last of its `heads` [token, head, size]."""
+    count, size = keys.shape[1], heads.shape[2]
+    for token in prange(len(heads)):
+        page, slot = pages[token], slots[token]
+        for head in range(count):
+            key, value = heads[token, head - 2 * count], heads[token, head - count]
+            for at in range(size):
+                keys[page, head, at, slot] = key[at]
+                values[page, head, slot, at] = value[at]
+
+
+@njit(cache=True, error_model="numpy")
+def normalise(heads: Array, first: int, last: int, weight: Array, epsilon: float, out: Array) -> None:
+    """RMSNorm of the heads [token, head, size] from `first` up to `last`. `out` may be the same array."""
+    squares = np.empty_like(weight)
+    for token in range(len(heads)):
+        for head in range(first, last):
+            given, made = heads[token, head], out[token, head]
+            for at in range(len(given)):
+                squares[at] = given[at] * given[at]
+            scale = np.float32(1) / np.sqrt(_sum(squares) / np.float32(len(given)) + np.float32(epsilon))
+            for at in range(len(given)):
+                squares[at] = weight[at] * (given[at] * scale)
+            for at in range(len(given)):
+                made[at] = squares[at]
+
+
+@njit(cache=True)
+def add_positions(heads: Array, count: int, cos: Array, sin: Array) -> None:
+    """Rotary positions, in place, on the first `count` of the heads [token, head, size]."""
+    half = heads.shape[2] // 2
+    for token in range(len(heads)):
+        across, up = cos[token], sin[token]
+        for head in range(count):
+            low, high = heads[token, head, :half], heads[token, head, half:]
+            for at in range(half):
+                low[at], high[at] = low[at] * across[at] - high[at] * up[at], high[at] * across[at] + low[at] * up[at]
+
+
+@njit(parallel=True, cache=True, error_model="numpy")
+def gate(joined: Array, out: Array) -> None:
+    """SiLU of the first half of each row, times its second half."""
+    width = out.shape[1]
+    for token in prange(len(out)):
+        gates, ups, made = joined[token, :width], joined[token, width:], out[token]
+        for at in range(width):
+            x = gates[at]
+            small = _exp(-abs(x))
+            made[at] = x * (small if x < 0 else np.float32(1)) / (np.float32(1) + small) * ups[at]
+
+
 @njit(parallel=True, cache=True, error_model="numpy")
 def rotate_and_round(rows: Array, turn: Array, largest: int, zero: int, out: Array, scales: Array) -> None:
     """Multiply each block of LANES channels by `turn`, and round each row to whole numbers up to `largest`.
@@ -157,3 +210,37 @@ def rotate_and_round(rows: Array, turn: Array, largest: int, zero: int, out: Arr
         scales[row, 0] = scale if np.isfinite(_sum(given)) else np.nan
         for at in range(width):
             rounded[at] = np.int32(np.rint(turned[at] / scale)) + np.int32(zero)
+
+
+@njit(parallel=True, cache=True)
+def multiply(rows: Array, panels: Array, out: Array) -> None:
+    """Rows [token, input] times 16-bit weights [panel, input, PANEL], six rows at a time, in float32.
+
+    The next panel is fetched evenly while this one is used, so that memory and arithmetic work at the same time.
+    """
+    count, size = rows.shape
+    groups, width = (count + 5) // 6, out.shape[1]
+    given, weights, made = rows.reshape(-1), panels.reshape(-1), out.reshape(-1)
+    pace = (PANEL + groups - 1) // groups
+    for job in prange(len(panels) * groups):
+        panel, group = np.int64(job) // groups, np.int64(job) % groups
+        r0, last = 6 * group, count - 1  # a short group does its last row again
+        r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
+        r4, r5 = min(r0 + 4, last), min(r0 + 5, last)
+        first, ahead = panel * size * PANEL, ((panel + 1) * PANEL + group * pace) * size
+        a = b = c = d = e = f = empty_panel()
+        for at in range(size):
+            prefetch(weights, ahead + at * pace)
+            lanes = load_narrow(weights, first + at * PANEL)
+            a = multiply_add(given[np.uint64(r0 * size + at)], lanes, a)
+            b = multiply_add(given[np.uint64(r1 * size + at)], lanes, b)
+            c = multiply_add(given[np.uint64(r2 * size + at)], lanes, c)
+            d = multiply_add(given[np.uint64(r3 * size + at)], lanes, d)
+            e = multiply_add(given[np.uint64(r4 * size + at)], lanes, e)
+            f = multiply_add(given[np.uint64(r5 * size + at)], lanes, f)
+        store(made, r0 * width + panel * PANEL, a)
+        store(made, r1 * width + panel * PANEL, b)
+        store(made, r2 * width + panel * PANEL, c)
+        store(made, r3 * width + panel * PANEL, d)
+        store(made, r4 * width + panel * PANEL, e)
+        store(made, r5 * width + panel * PANEL, f)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sophia_eval.engine.native import fused
-from sophia_eval.engine.native.lanes import LANES
+from sophia_eval.engine.native.lanes import CARRIERS, LANES, PANEL
 from sophia_eval.reasoning.states import Array
 
 Kernel = Callable[[Tensor], Tensor]
@@ -23,12 +23,8 @@ def _blocks(weight: Tensor) -> tuple[Tensor, ...]:
     return weight.split(max(_BLOCK // weight.shape[1], 1))
 
 
-def _has_fbgemm() -> bool:
-    return torch.backends.quantized.engine in ("x86", "fbgemm") and hasattr(torch.ops.quantized, "linear_prepack_fp16")
-
-
 def has_int8() -> bool:
-    return _has_fbgemm() and torch.backends.mkldnn.is_available()
+    return torch.backends.quantized.engine in ("x86", "fbgemm") and torch.backends.mkldnn.is_available()
 
 
 def repacked(weight: Tensor) -> Kernel:
@@ -39,15 +35,17 @@ def repacked(weight: Tensor) -> Kernel:
 
 def sixteen_bit(weight: Tensor) -> Kernel:
     """Weights that stay in 16 bits, with arithmetic in float32."""
-    if not _has_fbgemm():  # as on Arm
-        blocks = _blocks(weight.clone())
-        return lambda rows: torch.cat([rows @ block.float().T for block in blocks], dim=1)
-    # FBGEMM holds float16, which has a narrower range than bfloat16. A power of two moves the weights into it exactly.
-    low, high = weight.aminmax()
-    scale = 2.0 ** (16 - math.frexp(1.001 * max(-float(low), float(high)))[1])
-    scale = min(max(scale, 1.0) if weight.dtype == torch.float16 else scale, 2.0**60)
-    packed = torch.ops.quantized.linear_prepack_fp16(weight.to(torch.float32, copy=True).mul_(scale), None)
-    return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed).div_(scale)
+    fused.use_torch_threads()
+    padded = torch.nn.functional.pad(weight.detach(), (0, 0, 0, -len(weight) % PANEL))
+    panels = padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous().view(CARRIERS[weight.dtype]).numpy()
+    outputs, width = len(weight), len(padded)
+
+    def multiply(rows: Tensor) -> Tensor:
+        out = torch.empty(len(rows), width)
+        fused.multiply(rows.detach().contiguous().numpy(), panels, out.numpy())
+        return out if width == outputs else out[:, :outputs].contiguous()
+
+    return multiply
 
 
 def int8(weight: Tensor) -> Kernel:

@@ -1,34 +1,42 @@
-"""Sixty-four floats as one value in numba, which then keeps them in the processor's vector registers."""
+"""Many floats as one value in numba, which then keeps them in the processor's vector registers."""
 
 from typing import Any
 
+import torch
 from llvmlite import binding, ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 LANES = 64
-_CACHE_LINE = 64  # bytes
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+# Six rows of a matrix product this wide, and one of its weights, just fill the registers.
+PANEL = 64 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 16
+CARRIERS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
+CACHE_LINE = 64  # bytes
 
 # vLLM 0.32 on a CPU looks into the `__dict__` of all that is imported, and fails on the one that llvmlite makes up.
 getattr(binding.ffi.lib, "_fntab", {}).setdefault("__dict__", {})
 
 
 class _Lanes(types.Type):
-    def __init__(self) -> None:
-        super().__init__("Lanes")
+    def __init__(self, count: int) -> None:
+        super().__init__(f"Lanes{count}")
+        self.count = count
+
+
+def _floats(count: int) -> Any:
+    return ir.VectorType(ir.FloatType(), count)
 
 
 @register_model(_Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _VECTOR)
+        super().__init__(manager, kind, _floats(kind.count))
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.bitcast(builder.gep(array.data, [arguments[1]]), _VECTOR.as_pointer())
+    return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
 
 
 @intrinsic
@@ -36,15 +44,34 @@ def load(typing: Any, array: Any, start: Any) -> Any:
     """`array[start : start + LANES]` of a flat float32 array. Its bounds are not checked."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments), align=4)
+        return builder.load(_address(context, builder, signature, arguments, _floats(LANES)), align=4)
 
-    return _Lanes()(array, types.intp), emit
+    return _Lanes(LANES)(array, types.intp), emit
+
+
+@intrinsic
+def load_narrow(typing: Any, array: Any, start: Any) -> Any:
+    """`array[start : start + PANEL]`, widened. numba has no 16-bit floats, so `CARRIERS` say which these are."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        halves, words = (ir.VectorType(ir.IntType(bits), PANEL) for bits in (16, 32))
+        found = builder.load(_address(context, builder, signature, arguments, halves), align=2)
+        if array.dtype.signed:
+            return builder.fpext(builder.bitcast(found, ir.VectorType(ir.HalfType(), PANEL)), _floats(PANEL))
+        return builder.bitcast(builder.shl(builder.zext(found, words), words([16] * PANEL)), _floats(PANEL))
+
+    return _Lanes(PANEL)(array, types.intp), emit
+
+
+@intrinsic
+def empty_panel(typing: Any) -> Any:
+    return _Lanes(PANEL)(), lambda *_: _floats(PANEL)(None)
 
 
 @intrinsic
 def store(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, signature, arguments), align=4)
+        builder.store(arguments[2], _address(context, builder, signature, arguments, arguments[2].type), align=4)
 
     return types.void(array, types.intp, lanes), emit
 
@@ -54,27 +81,25 @@ def multiply_add(typing: Any, weight: Any, lanes: Any, total: Any) -> Any:
     """`weight * lanes + total`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), arguments[0], ir.IntType(32)(0))
-        spread = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
-        kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        fused = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
+        vector = _floats(lanes.count)
+        first = builder.insert_element(vector(None), arguments[0], ir.IntType(32)(0))
+        spread = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes.count)(None))
+        kind = ir.FunctionType(vector, [vector] * 3)
+        fused = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{lanes.count}f32")
         return builder.call(fused, [spread, *arguments[1:]])
 
-    return _Lanes()(types.float32, lanes, total), emit
+    return lanes(types.float32, lanes, total), emit
 
 
 @intrinsic
 def prefetch(typing: Any, array: Any, start: Any) -> Any:
-    """Ask for these lanes ahead of their use. They need not exist."""
+    """Ask for `array[start : start + LANES]` ahead of its use. It need not exist."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address, word = (
-            builder.bitcast(_address(context, builder, signature, arguments), cgutils.voidptr_t),
-            ir.IntType(32),
-        )
+        address, word = _address(context, builder, signature, arguments, ir.IntType(8)), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for line in range(0, 4 * LANES, _CACHE_LINE):
+        for line in range(0, array.dtype.bitwidth // 8 * LANES, CACHE_LINE):
             builder.call(fetch, [builder.gep(address, [word(line)]), word(0), word(2), word(1)])
 
     return types.void(array, types.intp), emit

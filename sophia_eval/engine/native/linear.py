@@ -1,7 +1,8 @@
 """Linear layers on our CPU kernels, with sibling projections fused into one product."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,22 +15,25 @@ _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 Replacements = dict[nn.Linear, "PackedLinear"]
 
 
-class _Product:
+class Product:
     """Linear layers that read the same input. The first to be called does the work for all."""
 
     def __init__(self, layers: list[nn.Linear], pack: Callable[[Tensor], kernels.Kernel]) -> None:
         self._kernel = pack(layers[0].weight if len(layers) == 1 else torch.cat([layer.weight for layer in layers]))
         self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        self._sizes = [layer.out_features for layer in layers]
+        self.sizes = [layer.out_features for layer in layers]
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
+    def __call__(self, rows: Tensor) -> Tensor:
+        """For rows [token, input], the outputs of all the layers, side by side."""
+        joined = self._kernel(rows)
+        return joined if self._bias is None else joined.add_(self._bias)
+
     def part(self, index: int, hidden: Tensor) -> Tensor:
         if hidden is not self._input or index not in self._outputs:
-            joined = self._kernel(hidden.reshape(-1, hidden.shape[-1])).view(*hidden.shape[:-1], -1)
-            if self._bias is not None:
-                joined += self._bias
-            self._input, self._outputs = hidden, dict(enumerate(joined.split(self._sizes, -1)))
+            joined = self(hidden.reshape(-1, hidden.shape[-1])).view(*hidden.shape[:-1], -1)
+            self._input, self._outputs = hidden, dict(enumerate(joined.split(self.sizes, -1)))
         output = self._outputs.pop(index)
         if not self._outputs:
             self._input = None
@@ -39,12 +43,12 @@ class _Product:
 class PackedLinear(nn.Module):
     """Stands in for an `nn.Linear`. It has no `weight`, so a model that reads one directly fails and does not guess."""
 
-    def __init__(self, product: _Product, index: int) -> None:
+    def __init__(self, product: Product, index: int) -> None:
         super().__init__()
-        self._product, self._index = product, index
+        self.product, self._index = product, index
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self._product.part(self._index, hidden)
+        return self.product.part(self._index, hidden)
 
 
 def sibling_groups(network: nn.Module) -> list[list[nn.Linear]]:
@@ -68,7 +72,7 @@ def sibling_groups(network: nn.Module) -> list[list[nn.Linear]]:
 
 @torch.no_grad()
 def pack(group: list[nn.Linear], kernel: Callable[[Tensor], kernels.Kernel]) -> Replacements:
-    product = _Product(group, kernel)
+    product = Product(group, kernel)
     return {layer: PackedLinear(product, index) for index, layer in enumerate(group)}
 
 
@@ -84,8 +88,8 @@ def packed_copies(network: nn.Module) -> Replacements:
 
 
 @contextmanager
-def lent(twins: Replacements) -> Iterator[None]:
-    """Route the layers through their twins. The caller's model is as it was afterwards."""
+def lent(twins: Mapping[Any, Any]) -> Iterator[None]:
+    """Route modules through the `forward` of their twins. The caller's model is as it was afterwards."""
     for layer, twin in twins.items():
         vars(layer)["forward"] = twin.forward
     try:

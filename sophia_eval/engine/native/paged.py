@@ -7,13 +7,12 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.native import attention
 from sophia_eval.engine.native.pages import PAGE, LayerShape, Pool, pages_for, pages_that_fit
 from sophia_eval.engine.native.residual import Residuals
-from sophia_eval.engine.native.sequence import Sequence
+from sophia_eval.engine.native.sequence import Passed, Sequence
 from sophia_eval.errors import SophiaError
 
 _PREFILL_TOKENS = 768  # a pass takes no more than this of prompts, which bounds its activations
@@ -86,9 +85,10 @@ class Paged:
             self._borrow(twin, sequence, sequence.cached)
         return twin
 
-    def step(self, sequences: list[Sequence], logits: bool) -> tuple[list[tuple[Sequence, int]], Tensor, Tensor | None]:
+    def step(self, sequences: list[Sequence], logits: bool) -> Passed:
         work = self._schedule(sequences)
-        work.sort(key=lambda job: job[1])
+        drafted = {each: self._take_draft(each) if count == each.unread else 0 for each, count in work}
+        work = sorted(((each, count + drafted[each]) for each, count in work), key=lambda job: job[1])
         spans = [attention.Span(each.memory, each.cached, each.cached + count) for each, count in work]
         places = [(each, at) for each, count in work for at in range(each.cached, each.cached + count)]
         device = self._model.device
@@ -101,11 +101,23 @@ class Paged:
         self._residuals.begin([each.patches.get(at) for each, at in places])
         if logits:
             # A list, and no tensor: the last layer may be on another device than the inputs. 0 keeps all.
-            last = 0 if len(places) == len(work) else [end - 1 for end in accumulate(count for _, count in work)]
+            sizes, ends = [drafted[each] + 1 for each, _ in work], accumulate(count for _, count in work)
+            kept = [at for size, end in zip(sizes, ends, strict=True) for at in range(end - size, end)]
+            last = 0 if len(kept) == len(places) else kept
             output = (self._model.network if last else self.network)(**inputs, logits_to_keep=last).logits[0]
         else:
-            output = self._model.decoder(**inputs)[0][0]
-        return work, output, self._residuals.end()
+            sizes, output = [count for _, count in work], self._model.decoder(**inputs)[0][0]
+        return work, output.split(sizes), self._residuals.end()
+
+    def _take_draft(self, sequence: Sequence) -> int:
+        """Under the last token's patch, and only into pages that nobody else needs in this pass."""
+        draft, patch = sequence.draft, sequence.patches.get(len(sequence.tokens) - 1)
+        if self._missing(sequence, len(draft)) > self.pool.free:
+            return 0
+        for token in draft:
+            sequence.append(token, patch)
+        self._reserve(sequence)
+        return len(draft)
 
     def _schedule(self, sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
         work: list[tuple[Sequence, int]] = []
@@ -137,8 +149,8 @@ class Paged:
             work.append((sequence, count))
         return work
 
-    def _missing(self, sequence: Sequence) -> int:
-        return pages_for(len(sequence.tokens)) - len(sequence.memory or ())
+    def _missing(self, sequence: Sequence, more: int = 0) -> int:
+        return pages_for(len(sequence.tokens) + more) - len(sequence.memory or ())
 
     def _reserve(self, sequence: Sequence) -> None:
         if sequence.memory is None:

@@ -1,15 +1,17 @@
 """The key-value cache: one preallocated pool of fixed-size pages, which sequences borrow and share."""
 
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
-from sophia_eval.engine.native.lanes import LANES
+from sophia_eval.engine.native.lanes import CACHE_LINE, LANES
 
 PAGE = LANES  # tokens
 
@@ -44,6 +46,11 @@ class LayerShape:
     source: int | None = None  # the earlier layer whose keys and values it reads, as in Gemma 4
 
     @property
+    def float32_on_cpu(self) -> bool:
+        """Whether our own loops serve it."""
+        return self.device.type == "cpu" and self.dtype == torch.float32
+
+    @property
     def value_room(self) -> int:
         """The CPU's attention reads values in whole vectors."""
         return -(-self.value_size // LANES) * LANES if self.device.type == "cpu" else self.value_size
@@ -60,6 +67,15 @@ def pages_that_fit(layers: list[LayerShape], share: float) -> int:
     return min(int(free_memory(device) * share) // size for device, size in page_bytes.items() if size)
 
 
+def _empty(shape: tuple[int, ...], layer: LayerShape) -> Tensor:
+    """On a CPU it comes from NumPy, which asks for huge pages. Small ones cost a fault for every few tokens."""
+    if layer.device.type != "cpu":
+        return torch.empty(shape, dtype=layer.dtype, device=layer.device)
+    size = math.prod(shape) * layer.dtype.itemsize
+    memory = torch.from_numpy(np.empty(size + CACHE_LINE, np.uint8))
+    return memory[-memory.data_ptr() % CACHE_LINE :][:size].view(layer.dtype).view(shape)
+
+
 class Pool:
     """Keys are [page, head, size, token] and values [page, head, token, size], the orders that attention reads."""
 
@@ -70,7 +86,7 @@ class Pool:
         for layer in layers:
             if layer.source is None:
                 for tail in ((layer.key_size, PAGE), (PAGE, layer.value_room)):
-                    self._stores.append(torch.empty(size, layer.heads, *tail, dtype=layer.dtype, device=layer.device))
+                    self._stores.append(_empty((size, layer.heads, *tail), layer))
                 self.layers.append((self._stores[-2], self._stores[-1]))
             else:
                 self.layers.append(self.layers[layer.source])

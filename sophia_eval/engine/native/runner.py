@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.native import linear
+from sophia_eval.engine.native.blocks import fused_blocks
 from sophia_eval.engine.native.paged import Paged, paged_attention, survey
 from sophia_eval.engine.native.pages import LayerShape
 from sophia_eval.engine.native.residual import Residuals
@@ -30,7 +31,7 @@ class PassOutput:
 
     sequence: Sequence
     start: int  # the first position read
-    values: Tensor  # the last position's logits [vocabulary], or every position's final hidden state [token, width]
+    values: Tensor  # the logits of the last token and of any draft after it, or every token's final hidden state
     residuals: Tensor | None  # [token, layer read, width]
 
 
@@ -53,15 +54,14 @@ class Session:
 
     def step(self, sequences: list[Sequence], logits: bool) -> list[PassOutput]:
         """One pass over as many of the sequences' unread tokens as fit. The others wait, in their order."""
-        work, output, residuals = self._cache.step(sequences, logits)
+        work, outputs, residuals = self._cache.step(sequences, logits)
         counts = [count for _, count in work]
-        outputs = output.unbind() if logits else output.split(counts)
         layers = [None] * len(work) if residuals is None else residuals.split(counts)
         passed = [
             PassOutput(each, each.cached, out, rows) for (each, _), out, rows in zip(work, outputs, layers, strict=True)
         ]
         for each, count in work:
-            each.cached += count
+            each.cached, each.draft = each.cached + count, []
         return passed
 
 
@@ -94,6 +94,11 @@ class Runner:
         return self._layers is not None
 
     @property
+    def on_own_loops(self) -> bool:
+        """Whether it runs on the loops of `fused`. Only they make drafts cheap: many short spans in one call."""
+        return self._layers is not None and all(each.float32_on_cpu for each in self._layers) and not self._compiled
+
+    @property
     def bytes_a_token(self) -> int:
         return sum(layer.bytes_a_token for layer in self._layers or ())
 
@@ -105,6 +110,7 @@ class Runner:
             self._twins, self._packed_at = linear.packed_copies(self.model.network), self.model.version
         with ExitStack() as scope:
             scope.enter_context(self.model.evaluating())
+            scope.enter_context(linear.lent(fused_blocks(self.model, self._twins) if self.on_own_loops else {}))
             scope.enter_context(linear.lent(self._twins))
             scope.enter_context(residuals.hooked())
             scope.enter_context(sdpa_kernel(_ATTENTION_KERNELS))

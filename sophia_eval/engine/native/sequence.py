@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from sophia_eval.steering.controller import Patch
 
 
@@ -14,6 +16,7 @@ class Sequence:
     borrowable: int = 0  # leading positions whose outputs nobody reads: their cache may come from another sequence
     patches: dict[int, Patch] = field(default_factory=dict)  # by position
     cached: int = 0  # positions that the model has read
+    draft: list[int] = field(default_factory=list)  # joins `tokens` in the next pass, if the cache can take it
     memory: Any = None  # the cache's handle on their keys and values
 
     @property
@@ -33,3 +36,7 @@ class Sequence:
         """How many leading positions of the other's cache this sequence could use."""
         limit = min(self.borrowable, other.cached, next(iter(other.patches), other.cached))
         return next((at for at in range(limit) if self.tokens[at] != other.tokens[at]), limit)
+
+
+# What a cache makes of one pass: how many tokens it read of each sequence, their outputs, and all tokens' residuals.
+Passed = tuple[list[tuple[Sequence, int]], tuple[Tensor, ...], Tensor | None]

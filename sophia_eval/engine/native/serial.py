@@ -3,11 +3,10 @@
 import inspect
 
 import torch
-from torch import Tensor
 
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.native.residual import Residuals
-from sophia_eval.engine.native.sequence import Sequence
+from sophia_eval.engine.native.sequence import Passed, Sequence
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -29,7 +28,7 @@ class Serial:
     def fork(self, sequence: Sequence) -> Sequence:
         return sequence.twin()
 
-    def step(self, sequences: list[Sequence], logits: bool) -> tuple[list[tuple[Sequence, int]], Tensor, Tensor | None]:
+    def step(self, sequences: list[Sequence], logits: bool) -> Passed:
         """Only the oldest sequence runs, so only its cache takes memory."""
         sequence = sequences[0]
         count = 1 if sequence.cached else sequence.unread  # recurrent caches go on one token at a time
@@ -43,4 +42,4 @@ class Serial:
         tokens = torch.tensor([[sequence.tokens[at] for at in positions]], device=self._model.device)
         output = network(input_ids=tokens, use_cache=True, **inputs)
         sequence.memory = next(output[name] for name in _CACHE_NAMES if name in output)
-        return [(sequence, count)], output.logits[:, -1] if logits else output[0][0], self._residuals.end()
+        return [(sequence, count)], (output.logits[:, -1] if logits else output[0][0],), self._residuals.end()

@@ -25,7 +25,7 @@ class Driver:
         self._running: dict[str, VllmRow] = {}
         self._settings = greedy_without_end()
 
-    def open(self, tokens: list[int], pooled_from: int, steered: bool) -> "VllmRow":
+    def open(self, tokens: list[int], pooled_from: int, steered: bool, expected: Sequence[int] = ()) -> "VllmRow":
         row = VllmRow(self, tokens, private=steered or bool(self._layers))
         self.tell("open", row.number, pooled_from, self._layers)
         return row
@@ -85,6 +85,8 @@ class Driver:
 
 
 class VllmRow:
+    ready = False  # it is never read ahead
+
     def __init__(self, driver: Driver, tokens: list[int], private: bool) -> None:
         self.number, self.tokens, self.private = next(_NUMBERS), tokens, private
         self.request: tuple[str, str] | None = None  # its id as we gave it, and as the workers know it

@@ -33,15 +33,13 @@ def error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("fbgemm", [True, False])
+@pytest.mark.parametrize("count", [1, 6, 13])
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.bfloat16, 1e-9), (torch.bfloat16, 0.02), (torch.bfloat16, 1e7), (torch.float16, 1e4)]
 )
-def test_sixteen_bit_weights_of_any_size_give_float32s_product(monkeypatch, fbgemm, dtype, size):
-    if not fbgemm:
-        monkeypatch.setattr(kernels, "_has_fbgemm", lambda: False)
+def test_sixteen_bit_weights_of_any_size_give_float32s_product(count, dtype, size):
     torch.manual_seed(0)
-    weight, rows = (size * torch.randn(70, 96)).to(dtype), torch.randn(5, 96)
+    weight, rows = (size * torch.randn(70, 96)).to(dtype), torch.randn(count, 96)
     assert error(kernels.sixteen_bit(weight)(rows), rows @ weight.float().T) < 1e-6
 
 
