@@ -118,7 +118,9 @@ def _vllm(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Wor
     ]
 
 
-def _ours(model: Model, questions: list[str], conditions: list[str], recipe: str, size: int | None, options: Namespace) -> Work:
+def _ours(
+    model: Model, questions: list[str], conditions: list[str], recipe: str, size: int | None, options: Namespace
+) -> Work:
     """`greedy+sophia` decodes both conditions together, as `sophia-eval run` does. Greedy alone uses no bank."""
     embedder = random_model(options.random, seed=1) if options.random and conditions != ["greedy"] else None
     generator, bank = SteeredGenerator(model, embedder, size, options.compile), None

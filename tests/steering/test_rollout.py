@@ -50,7 +50,7 @@ print(wordy.recite("a. So a. So b is steered", Arm("sophia", "paper"))[1])
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_all_conditions_share_the_papers_gate_which_skips_a_state_with_no_vector(condition):
     made, patched, _ = recite(LOOP, Arm(condition, "paper"))
-    assert [step.state for step in made.steps] == [0, 0, 1, 1, 2, 2, 2]
+    assert [step.state for step in made.steps] == [0, 0, 1, 1, 2, 2, None]  # no gate sees the last
     assert fired(made) == [2, 4]
     # A marker is known one token late, so the patch runs from the token after that to the same place in the next step.
     assert patched == ("" if condition == "greedy" else ". So b. So c")
@@ -105,7 +105,7 @@ def test_a_gate_can_ban_words_until_it_is_next_asked():
 
 def test_a_gate_can_stop():
     made, _, _ = recite(LOOP, Arm("sophia", acting(Action(stop=True))))
-    assert (made.text, made.ending, [step.state for step in made.steps]) == ("Take a. So a. So b", "stop", [0, 0, 1])
+    assert (made.text, made.ending, [step.state for step in made.steps]) == ("Take a. So a. So b", "stop", [0, 0, None])
 
 
 def test_cut_drops_the_marker_prompts_for_the_answer_and_pays_for_both():

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from sophia_eval.engine.native import fused
+from sophia_eval.engine.native.lanes import as_array
 from sophia_eval.engine.native.pages import PAGE, LayerShape, Pool, pages_for
 
 NAME = "sophia_paged"
@@ -70,7 +71,7 @@ def _attend_in_place(
     query: Tensor, keys: Tensor, values: Tensor, pages: Tensor, places: Tensor, scale: float, size: int
 ) -> Tensor:
     out = _room_for_output(query, size)
-    fused.attend(*(each.numpy() for each in (query.contiguous(), keys, values, pages, places)), scale, out.numpy())
+    fused.attend(*map(as_array, (query.contiguous(), keys, values)), pages.numpy(), places.numpy(), scale, out.numpy())
     return out
 
 
@@ -137,11 +138,12 @@ class _Prefilling:
 class _Plan:
     """The indices of one pass, shared by all layers of one shape."""
 
-    def __init__(self, spans: list[Span], layer: LayerShape, exact: bool) -> None:
+    def __init__(self, spans: list[Span], layer: LayerShape) -> None:
         slots = [(span.pages[at // PAGE], at % PAGE) for span in spans for at in range(span.start, span.end)]
         self.page, self.slot = torch.tensor(slots, device=layer.device).T.contiguous()
         in_place = layer.float32_on_cpu
-        longest = (math.inf if exact else _SHORT_SPAN) if in_place else 1
+        # Under int8 a token must get the same bits whether it is decoded, or read with any others.
+        longest = (math.inf if layer.quantized else _SHORT_SPAN) if in_place else 1
         short = list(takewhile(lambda span: span.end - span.start <= longest, spans))
         self.parts: list[_InPlace | _Decoding | _Prefilling] = []
         self.sizes: list[int] = []
@@ -166,13 +168,10 @@ def _gathered_together(spans: list[Span]) -> list[list[Span]]:
 
 
 class Pass:
-    """One forward pass. Short spans come first. Every index is made here, so the layers only do arithmetic.
+    """One forward pass. Short spans come first. Every index is made here, so the layers only do arithmetic."""
 
-    With `exact`, a token gets the same bits whether it is decoded, or read with any others.
-    """
-
-    def __init__(self, spans: list[Span], layers: list[LayerShape], pool: Pool, exact: bool) -> None:
-        plans = {layer: _Plan(spans, layer, exact) for layer in set(layers)}
+    def __init__(self, spans: list[Span], layers: list[LayerShape], pool: Pool) -> None:
+        plans = {layer: _Plan(spans, layer) for layer in set(layers)}
         self._layers = [(plans[layer], layer.source is None, *pool.layers[at]) for at, layer in enumerate(layers)]
         self._calls = 0
 
@@ -180,15 +179,15 @@ class Pass:
         plan, stores, keys, values = self._layers[self._calls]
         self._calls += 1
         if stores:
-            keys[plan.page, :, :, plan.slot] = key[0].transpose(0, 1)
-            values[plan.page, :, plan.slot, : value.shape[3]] = value[0].transpose(0, 1)
+            keys[plan.page, :, :, plan.slot] = key[0].transpose(0, 1).to(keys.dtype)
+            values[plan.page, :, plan.slot, : value.shape[3]] = value[0].transpose(0, 1).to(values.dtype)
         return plan.attend(query[0].transpose(0, 1), keys, values, scale)[None]
 
     def attend_joined(self, heads: Tensor, scale: float) -> Tensor:
         """For a fused block, whose `heads` [token, head, size] are its queries, keys and values side by side."""
         plan, _, keys, values = self._layers[self._calls]
         self._calls += 1
-        fused.remember(heads.numpy(), keys.numpy(), values.numpy(), plan.page.numpy(), plan.slot.numpy())
+        fused.remember(heads.numpy(), as_array(keys), as_array(values), plan.page.numpy(), plan.slot.numpy())
         return plan.attend(heads[:, : -2 * keys.shape[1]], keys, values, scale)
 
 

@@ -8,7 +8,17 @@ import numpy as np
 import torch
 from numba import njit, prange
 
-from sophia_eval.engine.native.lanes import LANES, PANEL, empty_panel, load, load_narrow, multiply_add, prefetch, store
+from sophia_eval.engine.native.lanes import (
+    LANES,
+    PANEL,
+    as_element,
+    empty_panel,
+    load,
+    load_panel,
+    multiply_add,
+    prefetch,
+    store,
+)
 from sophia_eval.reasoning.states import Array
 
 ROWS = 4  # that one reading of a table serves
@@ -145,8 +155,8 @@ def remember(heads: Array, keys: Array, values: Array, pages: Array, slots: Arra
         for head in range(count):
             key, value = heads[token, head - 2 * count], heads[token, head - count]
             for at in range(size):
-                keys[page, head, at, slot] = key[at]
-                values[page, head, slot, at] = value[at]
+                keys[page, head, at, slot] = as_element(keys, key[at])
+                values[page, head, slot, at] = as_element(values, value[at])
 
 
 @njit(cache=True, error_model="numpy")
@@ -208,8 +218,9 @@ def rotate_and_round(rows: Array, turn: Array, largest: int, zero: int, out: Arr
             given[at] = abs(turned[at])
         scale = max(_largest(given), np.float32(1e-30)) / np.float32(largest)
         scales[row, 0] = scale if np.isfinite(_sum(given)) else np.nan
+        inverse = np.float32(1) / scale
         for at in range(width):
-            rounded[at] = np.int32(np.rint(turned[at] / scale)) + np.int32(zero)
+            rounded[at] = np.int32(np.rint(turned[at] * inverse)) + np.int32(zero)
 
 
 @njit(parallel=True, cache=True)
@@ -231,7 +242,7 @@ def multiply(rows: Array, panels: Array, out: Array) -> None:
         a = b = c = d = e = f = empty_panel()
         for at in range(size):
             prefetch(weights, ahead + at * pace)
-            lanes = load_narrow(weights, first + at * PANEL)
+            lanes = load_panel(weights, first + at * PANEL)
             a = multiply_add(given[np.uint64(r0 * size + at)], lanes, a)
             b = multiply_add(given[np.uint64(r1 * size + at)], lanes, b)
             c = multiply_add(given[np.uint64(r2 * size + at)], lanes, c)

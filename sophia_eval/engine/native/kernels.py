@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sophia_eval.engine.native import fused
-from sophia_eval.engine.native.lanes import CARRIERS, LANES, PANEL
+from sophia_eval.engine.native.lanes import LANES, PANEL, as_array
 from sophia_eval.reasoning.states import Array
 
 Kernel = Callable[[Tensor], Tensor]
@@ -37,7 +37,7 @@ def sixteen_bit(weight: Tensor) -> Kernel:
     """Weights that stay in 16 bits, with arithmetic in float32."""
     fused.use_torch_threads()
     padded = torch.nn.functional.pad(weight.detach(), (0, 0, 0, -len(weight) % PANEL))
-    panels = padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous().view(CARRIERS[weight.dtype]).numpy()
+    panels = as_array(padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous())
     outputs, width = len(weight), len(padded)
 
     def multiply(rows: Tensor) -> Tensor:

@@ -8,14 +8,21 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from sophia_eval.reasoning.states import Array
+
 LANES = 64
 # Six rows of a matrix product this wide, and one of its weights, just fill the registers.
 PANEL = 64 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 16
-CARRIERS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
+_CARRIERS = {torch.float32: torch.float32, torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 CACHE_LINE = 64  # bytes
 
 # vLLM 0.32 on a CPU looks into the `__dict__` of all that is imported, and fails on the one that llvmlite makes up.
 getattr(binding.ffi.lib, "_fntab", {}).setdefault("__dict__", {})
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """numba has no 16-bit floats, so they travel as integers, which `load` knows by their sign."""
+    return tensor.view(_CARRIERS[tensor.dtype]).numpy()
 
 
 class _Lanes(types.Type):
@@ -39,28 +46,39 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: A
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), kind.as_pointer())
 
 
+def _loader(count: int) -> Any:
+    @intrinsic
+    def load(typing: Any, array: Any, start: Any) -> Any:
+        """`array[start : start + count]` of a flat array, as float32. Its bounds are not checked."""
+
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            kind = {types.float32: ir.FloatType(), types.int16: ir.HalfType(), types.uint16: ir.IntType(16)}[
+                array.dtype
+            ]
+            found = builder.load(_address(context, builder, signature, arguments, ir.VectorType(kind, count)), align=2)
+            if array.dtype == types.uint16:  # bfloat16 is the upper half of a float32
+                words = ir.VectorType(ir.IntType(32), count)
+                return builder.bitcast(builder.shl(builder.zext(found, words), words([16] * count)), _floats(count))
+            return builder.fpext(found, _floats(count))
+
+        return _Lanes(count)(array, types.intp), emit
+
+    return load
+
+
+load, load_panel = _loader(LANES), _loader(PANEL)
+
+
 @intrinsic
-def load(typing: Any, array: Any, start: Any) -> Any:
-    """`array[start : start + LANES]` of a flat float32 array. Its bounds are not checked."""
+def as_element(typing: Any, array: Any, value: Any) -> Any:
+    """A float32 as a float32 or float16 array holds it."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments, _floats(LANES)), align=4)
+        if array.dtype == types.float32:
+            return arguments[1]
+        return builder.bitcast(builder.fptrunc(arguments[1], ir.HalfType()), ir.IntType(16))
 
-    return _Lanes(LANES)(array, types.intp), emit
-
-
-@intrinsic
-def load_narrow(typing: Any, array: Any, start: Any) -> Any:
-    """`array[start : start + PANEL]`, widened. numba has no 16-bit floats, so `CARRIERS` say which these are."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        halves, words = (ir.VectorType(ir.IntType(bits), PANEL) for bits in (16, 32))
-        found = builder.load(_address(context, builder, signature, arguments, halves), align=2)
-        if array.dtype.signed:
-            return builder.fpext(builder.bitcast(found, ir.VectorType(ir.HalfType(), PANEL)), _floats(PANEL))
-        return builder.bitcast(builder.shl(builder.zext(found, words), words([16] * PANEL)), _floats(PANEL))
-
-    return _Lanes(PANEL)(array, types.intp), emit
+    return array.dtype(array, types.float32), emit
 
 
 @intrinsic

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -44,7 +45,7 @@ def survey(model: Model) -> list[LayerShape]:
         raise NotImplementedError("attention outside transformers' AttentionInterface")
     if getattr(config, "sliding_window", None) and not any(layer.window for layer in found.layers):
         raise NotImplementedError("a sliding window that its attention does not declare")
-    return found.layers
+    return [replace(layer, quantized=bool(model.quantize)) for layer in found.layers]
 
 
 class Paged:
@@ -95,7 +96,7 @@ class Paged:
         inputs = {
             "input_ids": torch.tensor([[each.tokens[at] for each, at in places]], device=device),
             "position_ids": torch.tensor([[at for _, at in places]], device=device),
-            "sophia_pass": attention.Pass(spans, self._layers, self.pool, exact=bool(self._model.quantize)),
+            "sophia_pass": attention.Pass(spans, self._layers, self.pool),
             "use_cache": False,
         }
         self._residuals.begin([each.patches.get(at) for each, at in places])

@@ -44,6 +44,12 @@ class LayerShape:
     dtype: torch.dtype
     device: torch.device
     source: int | None = None  # the earlier layer whose keys and values it reads, as in Gemma 4
+    quantized: bool = False  # its model runs in int8
+
+    @property
+    def stored(self) -> torch.dtype:
+        """Beside int8's own rounding, that of float16 is nothing, and half as much is read for each token."""
+        return torch.float16 if self.quantized else self.dtype
 
     @property
     def float32_on_cpu(self) -> bool:
@@ -57,7 +63,7 @@ class LayerShape:
 
     @property
     def bytes_a_token(self) -> int:
-        return self.heads * (self.key_size + self.value_room) * self.dtype.itemsize if self.source is None else 0
+        return self.heads * (self.key_size + self.value_room) * self.stored.itemsize if self.source is None else 0
 
 
 def pages_that_fit(layers: list[LayerShape], share: float) -> int:
@@ -71,9 +77,9 @@ def _empty(shape: tuple[int, ...], layer: LayerShape) -> Tensor:
     """On a CPU it comes from NumPy, which asks for huge pages. Small ones cost a fault for every few tokens."""
     if layer.device.type != "cpu":
         return torch.empty(shape, dtype=layer.dtype, device=layer.device)
-    size = math.prod(shape) * layer.dtype.itemsize
+    size = math.prod(shape) * layer.stored.itemsize
     memory = torch.from_numpy(np.empty(size + CACHE_LINE, np.uint8))
-    return memory[-memory.data_ptr() % CACHE_LINE :][:size].view(layer.dtype).view(shape)
+    return memory[-memory.data_ptr() % CACHE_LINE :][:size].view(layer.stored).view(shape)
 
 
 class Pool:

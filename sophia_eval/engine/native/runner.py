@@ -96,7 +96,7 @@ class Runner:
     @property
     def on_own_loops(self) -> bool:
         """Whether it runs on the loops of `fused`. Only they make drafts cheap: many short spans in one call."""
-        return self._layers is not None and all(each.float32_on_cpu for each in self._layers) and not self._compiled
+        return self._layers is not None and all(each.float32_on_cpu for each in self._layers) and self._compiled is None
 
     @property
     def bytes_a_token(self) -> int:

@@ -16,25 +16,31 @@ from sophia_eval.steering.request import Request
 
 @pytest.mark.parametrize("window", [None, 70])
 @pytest.mark.parametrize(
-    ("dtype", "heads", "size", "error"),
-    [(torch.bfloat16, 4, 64, 0.02), (torch.float64, 2, 8, 1e-6), (torch.float32, 14, 80, 1e-3)],
+    ("dtype", "quantized", "heads", "size", "error"),
+    [
+        (torch.bfloat16, False, 4, 64, 0.02),
+        (torch.float64, False, 2, 8, 1e-6),
+        (torch.float32, False, 14, 80, 1e-3),
+        (torch.float32, True, 14, 80, 0.03),
+    ],
 )
-def test_decoding_attends_rightly_with_scores_near_500(dtype, heads, size, error, window):
+def test_decoding_attends_rightly_with_scores_near_500(dtype, quantized, heads, size, error, window):
     """As the Qwen2 family has them. Only float32 takes the CPU's own loop; the others take a GPU's path."""
     torch.manual_seed(0)
-    layer, lengths = LayerShape(heads, 2, size, size, window, dtype, torch.device("cpu")), [1, 64, 65, 200]
+    layer = LayerShape(heads, 2, size, size, window, dtype, torch.device("cpu"), quantized=quantized)
+    lengths = [1, 64, 65, 200]
     pool, bias = Pool([layer], 12), (500 / size**0.5) ** 0.5
     owned, expected, last = [pool.take(pages.pages_for(length)) for length in lengths], [], []
     for own, length in zip(owned, lengths, strict=True):
         query, key, value = (torch.randn(1, count, length, size) for count in (heads, 2, 2))
         query, key, value = (query / 4 + bias).to(dtype), (key / 4 + bias).to(dtype), value.to(dtype)
-        attention.Pass([attention.Span(own, 0, length)], [layer], pool, False).attend(query, key, value, size**-0.5)
+        attention.Pass([attention.Span(own, 0, length)], [layer], pool).attend(query, key, value, size**-0.5)
         last.append([each[:, :, -1:] for each in (query, key, value)])
         seen = (each[:, :, -(window or length) :].double() for each in (key, value))
         expected.append(torch.nn.functional.scaled_dot_product_attention(last[-1][0].double(), *seen, enable_gqa=True))
     spans = [attention.Span(own, length - 1, length) for own, length in zip(owned, lengths, strict=True)]
     inputs = (torch.cat(each, dim=2) for each in zip(*last, strict=True))
-    found = attention.Pass(spans, [layer], pool, False).attend(*inputs, size**-0.5)[0]
+    found = attention.Pass(spans, [layer], pool).attend(*inputs, size**-0.5)[0]
     expected = torch.cat(expected)[:, :, 0]
     assert (found - expected).norm() / expected.norm() < error
 
