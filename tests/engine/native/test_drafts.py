@@ -1,0 +1,103 @@
+"""Drafts save passes, and change nothing else."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+
+from sophia_eval.bank.store import Fitted
+from sophia_eval.engine.generator import SteeredGenerator
+from sophia_eval.engine.native import drafts, paged
+from sophia_eval.steering.arms import Arm, Sampling
+from sophia_eval.steering.conditions import CONDITIONS
+from sophia_eval.steering.request import Request
+
+RECIPES = ("paper", "global", "finish", "conclude", "seal", "gguf")
+OTHERS = (
+    *(Arm("cut", "finish"), Arm("nowait"), Arm("budget", setting=30), Arm("deer"), Arm("deer", setting=0.05)),
+    Arm("sophia", "goto", target=1),
+    Arm("sophia", "paper", sampling=Sampling(0.3, top_p=0.9, repetition_penalty=1.1)),
+)
+
+
+def every_recipe(target, embedder):
+    bank, rng = tiny.bank(target, embedder), np.random.default_rng(1)
+    vector = rng.standard_normal((2, tiny.WIDTH))
+    probe = {"settled": rng.standard_normal(tiny.WIDTH)}, {"bias": 0.0, "threshold": 0.5}
+    others = {
+        "conclude": Fitted(0.1, {"conclude": vector}, *probe),
+        "seal": Fitted(3.0, {"seal": vector}, settings={"layer": 2}),
+        "gguf": Fitted(0.5, {"gguf": vector}),
+    }
+    return replace(bank, recipes=bank.recipes | others)
+
+
+def decoded(generator, requests):
+    """The results, and how many passes they took."""
+    passes = []
+    with generator.model.blocks[0].register_forward_hook(lambda *_: passes.append(1)):
+        return tiny.results(generator, requests), len(passes)
+
+
+@pytest.mark.parametrize(("kind", "pages"), [("llama", 999), ("llama", 12), ("gemma4", 999)])
+def test_drafting_changes_no_token_step_or_event_under_any_recipe(monkeypatch, kind, pages):
+    words = tiny.tokenizer(phrases=[*tiny.PHRASES, *(f"{stop}\n\n" for stop in "abcdefghijklmnop")])
+    target, embedder = tiny.model(kind, words=words), tiny.model(kind, seed=1, words=words)
+    generator, bank = SteeredGenerator(target, embedder), every_recipe(target, embedder)
+    groups = [tuple(Arm(condition, recipe) for condition in CONDITIONS) for recipe in RECIPES] + [OTHERS]
+    requests = [
+        Request(target.tokenizer.chat("Two? " * 8), 100, (arm,), bank, "Two?", "two", record=(1, 3))
+        for arms in groups
+        for arm in arms
+    ]
+    monkeypatch.setattr(paged, "pages_that_fit", lambda layers, share: pages)
+    monkeypatch.setattr(drafts, "LONGEST", 0)
+    plain, slow = decoded(generator, requests)
+    assert all(any(each.generation.steered_tokens for each in plain[4 * at : 4 * at + 4]) for at in range(len(RECIPES)))
+
+    # Every guess is drafted, right or wrong. Alone, an arm expects its own text; in a group, that of its last arm.
+    monkeypatch.setattr(drafts.Odds, "worth_drafting", lambda *_: 9)
+    alone = [replace(request, expected=each.token_ids) for request, each in zip(requests, plain, strict=True)]
+    by_arm = {request.arms[0]: request for request in alone}
+    (first, fast), (second, _) = (
+        decoded(generator, jobs) for jobs in (alone, [replace(by_arm[arms[-1]], arms=arms) for arms in groups])
+    )
+    assert fast < slow / 2
+    for expected, *found in zip(plain, first, second, strict=True):
+        for each in found:
+            assert (each.token_ids, each.pieces, each.generation) == (
+                expected.token_ids,
+                expected.pieces,
+                expected.generation,
+            )
+            np.testing.assert_allclose(each.residuals.means, expected.residuals.means, atol=1e-4)
+
+
+def test_a_loop_takes_few_passes_and_ends_at_its_budget():
+    target = tiny.scripted(tiny.tokenizer(), {"<model>": "a", "a": "b", "b": "c", "c": "a"})
+    [made], passes = decoded(SteeredGenerator(target), [Request(target.tokenizer.chat("?"), 5000)])
+    assert made.generation.text == ("abc" * 400)[:1021]
+    assert passes < 60
+
+
+def followed(tokens, **options):
+    drafter = drafts.Drafter(drafts.Odds(), [], **options)
+    drafter.extend(0, tokens)
+    return drafter
+
+
+def test_a_draft_comes_from_the_past_a_sibling_or_the_expected_text():
+    text = list(range(100))
+    assert followed(text + text[:50]).draft(rows=1, room=3) == [50, 51, 52]
+    assert followed(text[:50], expected=text).draft(rows=1, room=3) == [50, 51, 52]
+    behind = followed(text[:10])
+    behind.fork().extend(10, text[10:])
+    behind.extend(10, text[10:50])
+    assert behind.draft(rows=1, room=3) == [50, 51, 52]
+
+
+def test_a_doubtful_guess_is_drafted_only_among_few_rows():
+    drafter = followed([*np.random.default_rng(0).integers(3, size=600).tolist(), 7, 8, 9, 7, 8])
+    assert drafter.draft(rows=1, room=50)[0] == 9
+    assert not drafter.draft(rows=32, room=50)
