@@ -8,7 +8,7 @@ from typing import Literal
 Ending = Literal["end", "stop", "budget", "step"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Step:
     start: int  # characters of the response
     end: int

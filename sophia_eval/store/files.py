@@ -27,16 +27,17 @@ def package_data(name: str) -> Path:
     return (root / "sophia_eval_data" if (root / "sophia_eval_data").is_dir() else root) / name
 
 
-def write_files(files: Mapping[Path, bytes]) -> None:
-    """Replace files, each whole and in their order, once all of them are safely on disk."""
+def write_files(files: Mapping[Path, bytes], durable: bool = True) -> None:
+    """Replace files, each whole and in their order, once all are written. `durable` waits until they are on disk."""
     partials = {path: path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}") for path in files}
     try:
         for path, partial in partials.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 file.write(files[path])
-                file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
         for path, partial in partials.items():
             partial.replace(path)
     except OSError as error:

@@ -10,6 +10,7 @@ from sophia_eval.errors import SophiaError
 from sophia_eval.store import files, migrations
 
 Json = dict[str, Any]
+Hook = Callable[[Json], object]  # may put a smaller thing in the place of each object as it is parsed
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,14 @@ class Format:
     def head(self, value: Mapping[str, Any]) -> Json:
         return {"format": self.version, **value}
 
-    def read(self, path: Path) -> tuple[Json, int]:
+    def read(self, path: Path, hook: Hook | None = None) -> tuple[Json, int]:
         """A folder's JSON head just as it is stored, and its format number."""
         if not path.is_file():
             raise SophiaError(
                 f"{path.parent} has no {path.name}: name a folder that `sophia-eval {self.maker}` has finished"
             )
         with files.parsing(path):
-            return self.unpacked(path, json.loads(path.read_bytes()))
+            return self.unpacked(path, json.loads(path.read_text("utf-8-sig"), object_hook=hook))
 
     def unpacked(self, path: Path, stored: Json) -> tuple[Json, int]:
         version = stored.pop("format")
@@ -46,9 +47,9 @@ class Format:
             stored = upgrade(stored)
         return stored
 
-    def load(self, path: Path) -> Json:
+    def load(self, path: Path, hook: Hook | None = None) -> Json:
         """A head that `save` wrote, checked against its hash and brought up to date. Format 1 gave these no hash."""
-        stored, version = self.read(path)
+        stored, version = self.read(path, hook)
         with files.parsing(path):
             return self.upgrade(files.verified(stored) if version > 1 else stored, version)
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from sophia_eval import grading
 from sophia_eval.problems.benchmark import BENCHMARKS, find_benchmark
-from sophia_eval.reasoning.generation import Generation
+from sophia_eval.reasoning.generation import Generation, Step
 from sophia_eval.reasoning.thinking import Delimiters
 from sophia_eval.store import files
 from sophia_eval.store.formats import RUN
@@ -83,6 +83,10 @@ class Answer:
     generation: Generation
     sample: int = 0
 
+    @property
+    def verdict(self) -> str:
+        return "cut off" if self.generation.truncated else "correct" if self.correct else "wrong"
+
 
 @dataclass(frozen=True)
 class ReplayedStep:
@@ -119,7 +123,12 @@ class Run:
     @staticmethod
     def load(folder: Path | str) -> "Run":
         with files.parsing(path := Path(folder) / RESULTS):
-            return _RUN.validate_python(RUN.load(path))
+            return _RUN.validate_python(RUN.load(path, _as_step))
+
+
+def _as_step(stored: dict[str, Any]) -> object:
+    """As dictionaries, a large run's steps would take five times the room of its text."""
+    return Step(**stored) if stored.keys() == Step.__annotations__.keys() else stored
 
 
 def started_with(folder: Path) -> RunSettings:

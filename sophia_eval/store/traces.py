@@ -142,7 +142,9 @@ class TraceWriter:
     def __setitem__(self, number: int, trace: Trace) -> None:
         if _trace_path(self.folder, number).exists():
             files.remove(self.folder / _SEAL)
-        files.write_json(_trace_path(self.folder, number), files.hashed(asdict(trace)))
+        # Imported traces can be read from their file again, and their hashes show any that a power cut has damaged.
+        content = files.json_bytes(files.hashed(vars(trace)))
+        files.write_files({_trace_path(self.folder, number): content}, durable=trace.tokens is not None)
 
     def seal(self, count: int) -> TraceSet:
         """Declare the first `count` traces whole."""
