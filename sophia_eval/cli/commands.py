@@ -20,6 +20,13 @@ from sophia_eval.store.traces import TraceSet
 
 T = TypeVar("T")
 
+_AFTER_THE_DEMO = """\
+This model is hardly ever right. Next, shorten a real thinking model's responses. That downloads
+6 GB, and int8 needs an x86 CPU:
+
+    sophia-eval run --model HuggingFaceTB/SmolLM3-3B --dataset gsm8k --recipe conclude \\
+        --conditions sophia --quantize int8 --limit 4 --prefixes 0 --out out/thinking"""
+
 
 def _take(kind: type[T], arguments: Namespace, **others: Any) -> T:
     """A settings object, from the arguments of the same names."""
@@ -31,14 +38,6 @@ def _summarise(traces: TraceSet) -> None:
     marks = [(trace.correct is not None, bool(trace.correct), trace.truncated) for trace in traces]
     graded, correct, cut_off = map(sum, zip(*marks, strict=True))
     print(f"{len(traces)} traces in {traces.folder}: {correct} of {graded} correct, {cut_off} cut off")
-
-
-def _print_tables(*made: Run | None) -> None:
-    """Under a launcher, only the first process has a run."""
-    from sophia_eval.report import formats
-
-    if all(made):
-        print(formats.text([Scores.of(run) for run in made if run], "markdown"))
 
 
 def _pairs(text: str | None) -> dict[str, Any]:
@@ -85,16 +84,17 @@ def _benchmark(arguments: Namespace) -> Benchmark:
 
 
 def demo(arguments: Namespace) -> None:
-    """Run four conditions on the synthetic starter questions with a small model, and print the tables."""
+    """Steer a small model out of its loops on synthetic questions, and show one of them."""
     from sophia_eval.engine.generator import Steering
     from sophia_eval.pipeline.plan import Plan
     from sophia_eval.pipeline.run import run
+    from sophia_eval.report import example, formats
 
-    plans = [
-        Plan(DEMO_MODEL, "starter", steering=Steering(recipe), limit=12, prefixes=count)
-        for recipe, count in (("paper", 3), ("finish", 12))
-    ]
-    _print_tables(*(run(plan, arguments.out / plan.steering.recipe, arguments.overwrite) for plan in plans))
+    plan = Plan(DEMO_MODEL, "starter", steering=Steering("finish"), limit=32, prefixes=0)
+    if made := run(plan, arguments.out / "run", arguments.overwrite):
+        scores, page = Scores.of(made), arguments.out / "report.html"
+        files.write_bytes(page, formats.text([scores], "html").encode())
+        print(f"{example.story(scores)}\nEvery response, and all tables: {page}\n\n{_AFTER_THE_DEMO}")
 
 
 def collect(arguments: Namespace) -> None:
@@ -148,6 +148,7 @@ def run(arguments: Namespace) -> None:
     from sophia_eval.engine.generator import Steering
     from sophia_eval.pipeline.plan import Plan
     from sophia_eval.pipeline.run import run
+    from sophia_eval.report import formats
 
     recipes = arguments.recipe or ["gguf" if str(arguments.bank).endswith(".gguf") else "paper"]
     first, *others = (
@@ -175,8 +176,8 @@ def run(arguments: Namespace) -> None:
     made = run(plan, arguments.out, arguments.overwrite)
     if made and plan.shard:
         print(f"Shard {plan.shard} is in {arguments.out}. When all are done, join them with `sophia-eval merge`.")
-    else:
-        _print_tables(made)
+    elif made:  # under a launcher, only the first process has it
+        print(formats.text([Scores.of(made)], "markdown"))
 
 
 def merge(arguments: Namespace) -> None:

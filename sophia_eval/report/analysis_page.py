@@ -29,7 +29,7 @@ def write_analysis(analysis: dict[str, Any], out: Path) -> None:
     html = page(
         "analysis.html",
         analysis=analysis,
-        figures={name: embedded(figure) for name, figure in figures.items()},
+        figures={name: embedded(render(figure, "svg")) for name, figure in figures.items()},
         groups=_groups(analysis),
         topic=_topic(analysis["topic"]["one_state_traces"]),
         banks=[table for name, summary in analysis["banks"].items() for table in _health(name, summary)],

@@ -1,7 +1,7 @@
 """Figures fit for a paper. None relies on colour alone."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
@@ -9,8 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from sophia_eval.report.measures import Measure
-from sophia_eval.steering.conditions import CONDITIONS, USUAL_BASELINES
+from sophia_eval.report.standings import Standing
 
 # Okabe and Ito's palette, which the common kinds of colour blindness keep apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#000000")
@@ -36,68 +35,37 @@ def _spread(value: float, low: float, high: float) -> list[list[float]]:
     return [[max(value - low, 0)], [max(high - value, 0)]]
 
 
-def accuracy_against_tokens(measures: Sequence[Measure]) -> Figure:
-    found = {(m.model, m.dataset, m.recipe, m.condition, m.name): m for m in measures if m.versus is None}
-    rows = [key[:4] for key in found if key[4] == "acc"]
-    panels = list(dict.fromkeys(row[:2] for row in rows))
-    figure = Figure((7.5, 3.4 * len(panels)), layout="constrained")
-    for panel, axes in zip(panels, figure.subplots(len(panels), squeeze=False).flat, strict=True):
-        own = [row for row in rows if row[:2] == panel]
-        conditions, recipes = (list(dict.fromkeys(row[at] for row in own)) for at in (3, 2))
-        for row in own:
-            tokens, acc, style = found[*row, "tokens"], found[*row, "acc"], conditions.index(row[3]) % len(COLOURS)
-            axes.errorbar(
+def accuracy_against_tokens(standings: Sequence[Standing]) -> Figure:
+    """A panel for each. Budget forcing is a line that ends at greedy: a method above it is worth having."""
+    figure = Figure((8, 4.2 * len(standings)), layout="constrained")
+    for standing, axes in zip(standings, figure.subplots(len(standings), squeeze=False).flat, strict=True):
+        capped = [each for each in standing.methods if each.condition.partition(":")[0] == "budget"]
+        for at, method in enumerate(each for each in standing.methods if each not in capped):
+            tokens, share = method.tokens, method.accuracy
+            *_, bars = axes.errorbar(
                 tokens.value,
-                100 * acc.value,
-                _spread(100 * acc.value, 100 * acc.low, 100 * acc.high),
+                100 * share.value,
+                _spread(100 * share.value, 100 * share.low, 100 * share.high),
                 _spread(tokens.value, tokens.low, tokens.high),
-                SHAPES[style],
-                color=COLOURS[style],
-                markerfacecolor="white" if recipes.index(row[2]) % 2 else None,
-                elinewidth=0.8,
-                label=literal(f"{row[2]}, {row[3]}"),
+                SHAPES[at % len(SHAPES)],
+                color=COLOURS[(at - 1) % len(COLOURS)],
+                markerfacecolor="white" if method.is_control or at >= len(SHAPES) else None,
+                markersize=8,
+                label=literal(method.name),
             )
-        axes.set_title(", ".join(panel), parse_math=False)
+            for each in bars:
+                each.set(alpha=0.35, linewidth=0.9)
+        if capped:
+            curve = sorted(filter(None, [*capped, standing.greedy]), key=lambda each: each.tokens.value)
+            points = {each: (each.tokens.value, 100 * each.accuracy.value) for each in curve}
+            axes.plot(*zip(*points.values(), strict=True), ".--", color="#666666", zorder=1, label="budget forcing")
+            for method in capped:
+                cap = method.condition.partition(":")[2]
+                axes.annotate(cap, points[method], (3, -12), textcoords="offset points", color="#444444", size="small")
+        axes.set_title(f"{', '.join(standing.subject)}, {standing.questions} questions", parse_math=False)
         axes.set(xlabel="Tokens a response", ylabel="Accuracy, %")
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
-    return figure
-
-
-def changes_from_greedy(entries: Mapping[str, Sequence[Measure]]) -> Figure:
-    """A row for each entry, with every condition's paired difference and its interval."""
-    panels = {"tokens": "Tokens a response", "acc": "Accuracy, points", "hit_rate": "Hit rate, points"}
-    used = (each.condition for measures in entries.values() for each in measures if each.versus == "greedy")
-    styles = list(dict.fromkeys([*CONDITIONS, *USUAL_BASELINES, *used]))
-    figure = Figure((11, 1.3 + 0.62 * len(entries)), layout="constrained")
-    handles = {}
-    for axes, (name, title) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
-        scale = 1 if name == "tokens" else 100
-        for row, measures in enumerate(entries.values()):
-            changes = [each for each in measures if each.name == name and each.versus == "greedy"]
-            axes.axhspan(row - 0.5, row + 0.5, color="white" if row % 2 else "#f3f3f3", linewidth=0)
-            for at, change in enumerate(changes):
-                style = styles.index(change.condition)
-                handles[style] = axes.errorbar(
-                    scale * change.value,
-                    row - 0.5 + (at + 1) / (len(changes) + 1),
-                    xerr=_spread(scale * change.value, scale * change.low, scale * change.high),
-                    fmt=SHAPES[style % len(SHAPES)],
-                    color=COLOURS[style % len(COLOURS)],
-                    markerfacecolor="white" if style >= len(SHAPES) else None,
-                    markersize=5,
-                    elinewidth=1,
-                )
-        axes.axvline(0, color="black", linewidth=0.6)
-        axes.set(title=title, xlabel="Minus greedy, with 95% interval", ylim=(len(entries) - 0.5, -0.5))
-        axes.set_yticks(range(len(entries)), [entry.replace("/", "\n") for entry in entries], parse_math=False)
-    shown = sorted(handles)
-    figure.legend(
-        [handles[style] for style in shown],
-        [styles[style] for style in shown],
-        loc="outside upper center",
-        ncols=min(len(styles), 8),
-        frameon=False,
-    )
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
 

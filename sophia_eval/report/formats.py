@@ -9,22 +9,15 @@ import pandas as pd
 from tabulate import tabulate
 
 from sophia_eval.errors import SophiaError
+from sophia_eval.report import markdown
+from sophia_eval.report.findings import findings
 from sophia_eval.report.measures import Measure, check_comparable, compare, measure
+from sophia_eval.report.standings import standings
 from sophia_eval.report.tables import Table, comparison, tables
 from sophia_eval.store.formats import REPORT
 from sophia_eval.store.records import Scores
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "–": "--"}
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"[\\|<>*`&]|\](?=\()|(?<!\w)_", r"\\\g<0>", " ".join(text.split()))
-
-
-def markdown_table(table: Table) -> str:
-    rows = [[markdown_text(cell) for cell in row] for row in [table.columns, *table.rows]]
-    grid = tabulate(rows[1:], rows[0], "github", disable_numparse=True)
-    return "\n\n".join(filter(None, [f"### {markdown_text(table.title)}", grid, table.note])) + "\n"
 
 
 def _latex_table(table: Table) -> str:
@@ -49,7 +42,7 @@ def _json(runs: Sequence[Scores], measures: Sequence[Measure]) -> str:
 
 
 def text(runs: Sequence[Scores], kind: str, arms: Sequence[str] | None = None) -> str:
-    """All tables, or with two `arms` the difference between those."""
+    """The findings and all tables, or with two `arms` the difference between those."""
     if kind in ("csv", "json"):
         measures = compare(runs, *arms) if arms else measure(runs)
         return _csv(measures) if kind == "csv" else _json(runs, measures) + "\n"
@@ -58,7 +51,10 @@ def text(runs: Sequence[Scores], kind: str, arms: Sequence[str] | None = None) -
         from sophia_eval.report.viewer import report_page  # matplotlib is slow to import
 
         return report_page(runs, shown)
-    return "\n".join(map(_latex_table if kind == "latex" else markdown_table, shown))
+    if kind == "latex":
+        return "\n".join(map(_latex_table, shown))
+    opening = [] if arms else map(markdown.paragraph, findings(runs))
+    return "\n".join([*opening, *(markdown.table(each, fit=True) for each in shown)])
 
 
 def figure(runs: Sequence[Scores], against: str, kind: str) -> bytes:
@@ -71,5 +67,5 @@ def figure(runs: Sequence[Scores], against: str, kind: str) -> bytes:
         raise SophiaError("these runs have only a hit rate, and no answers to plot: run them with --limit above 0")
     check_comparable(runs)
     if against == "tokens":
-        return figures.render(figures.accuracy_against_tokens(measure(runs)), kind)
+        return figures.render(figures.accuracy_against_tokens(standings(runs)), kind)
     return figures.render((curves.against_alpha if against == "alpha" else curves.against_budget)(runs), kind)

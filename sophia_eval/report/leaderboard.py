@@ -1,40 +1,35 @@
-"""A folder of records as a leaderboard: one page that compares them all, and a page for each."""
+"""A folder of records as a leaderboard: a front page in Markdown and in HTML, a figure, and a page for each entry."""
 
-import shlex
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 from urllib.parse import quote
 
-from sophia_eval.bank.presets import layers_text
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
-from sophia_eval.problems.benchmark import BENCHMARKS, TASK_PREFIX
-from sophia_eval.problems.questions import FILE_SPLIT
-from sophia_eval.reasoning.thinking import STYLES
-from sophia_eval.report.figures import changes_from_greedy, render
-from sophia_eval.report.formats import markdown_table, markdown_text, text
-from sophia_eval.report.measures import Measure, labels, measure
-from sophia_eval.report.tables import Table, show
-from sophia_eval.steering.conditions import BASELINES, CONDITIONS
+from sophia_eval.report import markdown
+from sophia_eval.report.entries import entry_page
+from sophia_eval.report.figures import accuracy_against_tokens, render
+from sophia_eval.report.findings import against_greedy, listed
+from sophia_eval.report.measures import by_condition, each_step, labels
+from sophia_eval.report.pages import embedded, page
+from sophia_eval.report.standings import Method, Standing, standings
+from sophia_eval.report.tables import MISSING, Table, show, what_a_hit_is
 from sophia_eval.store import files
-from sophia_eval.store.records import MANIFEST, Scores
-from sophia_eval.store.runs import arm_name
+from sophia_eval.store.records import MANIFEST, ReplayScore, Scores
 
 PAGE = "README.md"
-FIGURE = "changes.svg"
+WEB_PAGE = "index.html"
+FIGURE = "accuracy.svg"
 _MARK = "<!-- Generated from the records by `sophia-eval leaderboard`. -->\n"
-_COLUMNS = {
-    "Accuracy %": ("acc", None),
-    "Accuracy minus greedy": ("acc", "greedy"),
-    "Tokens": ("tokens", None),
-    "Tokens minus greedy": ("tokens", "greedy"),
-    "Cut off %": ("truncated", None),
-    "Hit rate %": ("hit_rate", None),
-    "Hit rate minus greedy": ("hit_rate", "greedy"),
-}
+_COLUMNS = ["Method", "Accuracy %", "Minus greedy", "Tokens", "Tokens saved %", "Cut off %", "Clearly beaten by"]
+_HOW_TO_READ = (
+    "Within a table, every method has the same questions and budget. Methods that are at most one point less accurate "
+    "than greedy come first, by their tokens, and the others follow by accuracy. A recipe's name alone means steering "
+    "by it; its controls follow a slash. Brackets are paired 95% intervals. One method clearly beats another if its "
+    "interval shows it better in accuracy or in tokens, and it did no worse in the other. That is not corrected for "
+    "the number of comparisons."
+)
 
 
 def read_entries(folder: Path) -> dict[str, Scores]:
@@ -48,13 +43,11 @@ def read_entries(folder: Path) -> dict[str, Scores]:
 def write_leaderboard(folder: Path) -> int:
     """Returns the number of entries."""
     entries = read_entries(folder)
-    texts = {folder / name: page.encode() for name, page in pages(entries).items()}
-    for path in texts:
-        if path.exists() and not path.read_bytes().startswith(_MARK.strip().encode()):
+    made = {folder / name: content for name, content in generated(entries).items()}
+    for path in made:
+        if path.name != FIGURE and path.exists() and not path.read_bytes().startswith(_MARK.strip().encode()):
             raise SophiaError(f"{path} was not generated, and would be lost: move it away")
-    figure = changes_from_greedy({name: _pooled(scores) for name, scores in entries.items()})
-    figure.set_gid(figure_id(entries))
-    files.write_files(texts | {folder / FIGURE: render(figure, "svg")})
+    files.write_files(made)
     return len(entries)
 
 
@@ -63,105 +56,78 @@ def figure_id(entries: Mapping[str, Scores]) -> str:
     return f"records-{digest({name: scores.hash for name, scores in entries.items()})}"
 
 
-def pages(entries: Mapping[str, Scores]) -> dict[str, str]:
-    own = {f"{name}/{PAGE}": _entry_page(name, scores) for name, scores in entries.items()}
-    return {name: _MARK + page for name, page in ({PAGE: _front_page(entries)} | own).items()}
-
-
-def remake(scores: Scores) -> list[str]:
-    """The arguments of the `run` that makes these scores again, all but `--out` and a bank that does not ship."""
-    settings, steps = scores.settings, [step.settings for step in scores.steps()]
-    given = None if settings.delimiters in STYLES else settings.delimiters
-    prefixes = Counter((each.condition, each.state) for each in scores.replays)
-    recipes = list(dict.fromkeys(each.recipe for each in steps))
-    conditions = [name for name in settings.conditions if name in CONDITIONS]
-    sampling = {name: value for name, value in (settings.sampling or {}).items() if name != "seed"}
-
-    def swept(values: Iterable[object]) -> list[object]:
-        """Nothing, where each recipe took its own from the bank."""
-        pairs = set(zip((each.recipe for each in steps), values := list(values), strict=True))
-        return list(dict.fromkeys(values)) if len(pairs) == len(recipes) * len(set(values)) else []
-
-    options: dict[str, Any] = {
-        "model": settings.model.name,
-        "revision": settings.model.revision,
-        "dtype": settings.dtype,
-        "quantize": settings.quantize,
-        "think-start-token": given and given.start,
-        "think-end-token": given and given.end,
-        "dataset" if settings.dataset in BENCHMARKS else "task": settings.dataset.removeprefix(TASK_PREFIX),
-        "metric": settings.metric or None,
-        "questions": "FILE" if any(answer.split == FILE_SPLIT for answer in scores.answers) else None,
-        "recipe": " --recipe ".join(recipes).split(),
-        "target": settings.target,
-        "limit": len({(each.split, each.index) for each in scores.answers}),
-        "prefixes": max(prefixes.values(), default=0),
-        "max-tokens": settings.max_tokens,
-        "alpha": swept(each.alpha for each in steps),
-        "layers": swept(layers_text(each.layers) for each in steps),
-        "seed": settings.seed,
-        "min-dwell": settings.min_dwell,
-        "samples": settings.samples if settings.samples > 1 else None,
-        "gen-kwargs": ",".join(f"{name}={value}" for name, value in sampling.items()) or None,
-        "conditions": conditions if len(conditions) < len(CONDITIONS) else [],
-        "baselines": [name for name in settings.conditions if name.partition(":")[0] in BASELINES],
+def generated(entries: Mapping[str, Scores]) -> dict[str, bytes]:
+    """By file name. The figure shows the first model, and there is none if no entry has answers."""
+    found = standings(list(entries.values()))
+    main = [each for at, each in enumerate(found) if each.subject not in [other.subject for other in found[:at]]]
+    figures = {}
+    if main:
+        figure = accuracy_against_tokens([each for each in main if each.subject[0] == main[0].subject[0]])
+        figure.set_gid(figure_id(entries))
+        figures[FIGURE] = render(figure, "svg")
+    front = {
+        "summary": [_summary(each) for each in main if each.greedy],
+        "how_to_read": _HOW_TO_READ,
+        "rankings": list(map(_ranking, found)),
+        "hit_rates": list(_hit_rates(list(entries.values()))),
+        "entries": {name: f"{quote(name)}/{PAGE}" for name in entries},
     }
-    words = {
-        name: value if isinstance(value, list) else [value] for name, value in options.items() if value is not None
-    }
-    named = [str(word) for name, values in words.items() if values for word in (f"--{name}", *values)]
-    return ["run", *named, *["--transfer"] * bool(settings.transferred_from)]
+    pages = {f"{name}/{PAGE}": entry_page(name, scores) for name, scores in entries.items()}
+    pages[PAGE] = page("leaderboard.md", figure=FIGURE if figures else None, markdown=markdown, **front)
+    pages[WEB_PAGE] = page("leaderboard.html", figure=embedded(figures[FIGURE]) if figures else None, **front)
+    return figures | {name: (_MARK + text).encode() for name, text in pages.items()}
 
 
-def _pooled(scores: Scores) -> list[Measure]:
-    """Over all states, and under the names of the run's arms."""
-    variants = dict(zip(labels(scores.steps()), ["", *scores.settings.variants], strict=True))
-    return [
-        replace(each, condition=arm_name(each.condition, variants[each.recipe]))
-        for each in measure([scores])
-        if each.state is None
-    ]
+def _summary(standing: Standing) -> str:
+    (model, dataset), greedy = standing.subject, standing.greedy
+    assert greedy
+    best = next(each for each in standing.ranked() if not each.is_control)
+    if best is greedy or best.saved(greedy)[1] <= 0:
+        return f"{model} on {dataset}: no method that keeps greedy's accuracy clearly saves tokens."
+    weak = " Greedy is hardly ever right here." * (greedy.accuracy.value < 0.1)
+    return f"{model} on {dataset}: {against_greedy(best, greedy)}.{weak}"
 
 
-def _front_page(entries: Mapping[str, Scores]) -> str:
-    parts = [
-        "# Leaderboard\n",
-        "Conditions are paired within an entry. Entries differ in their questions and budgets, so they are not ranked "
-        "against each other. Brackets are 95% intervals. An entry's own page has its settings, its hit rate by state, "
-        "and the command that remakes it.\n",
-        f"![Each condition's paired differences from greedy. The tables give the numbers.]({FIGURE})\n",
-    ]
-    for name, scores in entries.items():
-        found = {(each.condition, each.name, each.versus): each for each in _pooled(scores)}
-        rows = [
-            [condition, *(show(found.get((condition, *key)), interval=bool(key[1])) for key in _COLUMNS.values())]
-            for condition in scores.settings.conditions
+def _ranking(standing: Standing) -> Table:
+    def row(method: Method) -> list[str]:
+        greedy = None if method is standing.greedy else standing.greedy
+        saved = [round(100 * each) for each in method.saved(greedy)] if greedy else None
+        stronger = standing.beaten_by(method)
+        return [
+            method.name,
+            show(method.accuracy, interval=False),
+            show(greedy and method.measure("acc", greedy)),
+            show(method.tokens, interval=False),
+            "{} [{}, {}]".format(*saved) if saved else MISSING,
+            show(method.measure("truncated"), interval=False),
+            f"{stronger[0].name} and {len(stronger) - 1} more" if stronger[3:] else listed(stronger),
         ]
-        settings = scores.settings
-        title = f"{settings.model_label}, {settings.dataset}, {settings.recipe}"
-        note = f"Budget: {settings.max_tokens} tokens. Details: [{markdown_text(name)}]({quote(name)}/{PAGE})."
-        parts.append(markdown_table(Table(title, ["Condition", *_COLUMNS], rows, note)))
-    return "\n".join(parts)
+
+    title = f"{', '.join(standing.subject)}: {standing.questions} questions, {standing.budget} tokens"
+    return Table(title, _COLUMNS, list(map(row, standing.ranked())))
 
 
-def _entry_page(name: str, scores: Scores) -> str:
-    settings, model = scores.settings, scores.settings.model
-    facts = {
-        "Model": f"{settings.model_label}, {settings.dtype}",
-        "Revision": model.revision or "none",
-        "Weights' fingerprint": model.fingerprint,
-        "Bank's hash": settings.bank,
-        "Questions' hash": settings.questions,
-        "Versions": ", ".join(map(" ".join, scores.environment.get("versions", {}).items())),
-        "Hardware": scores.environment.get("hardware", ""),
-    }
-    command = " ".join(shlex.join(["sophia-eval", *remake(scores), "--out", f"out/{name}"]).splitlines())
-    return "\n".join(
-        [
-            f"# {markdown_text(name)}\n",
-            "This command holds the settings, and remakes the run. Add `--bank` if its bank does not ship.\n",
-            f"```sh\n{command}\n```\n",
-            markdown_table(Table("Provenance", ["Item", "Value"], [list(pair) for pair in facts.items()])),
-            text([scores], "markdown"),
-        ]
-    )
+def _hit_rates(runs: Sequence[Scores]) -> Iterator[Table]:
+    """The layout of the paper's Table 1: a block for each model, conditions down, and datasets with states across."""
+    steps = sorted((each for each in each_step(runs) if each.replays), key=lambda each: not each.settings.delimiters)
+    blocks: dict[tuple[str, str], list[Scores]] = {}
+    for step, label in zip(steps, labels(steps), strict=True):
+        blocks.setdefault((step.settings.model_label, label), []).append(step)
+    for (model, recipe), own in blocks.items():
+        conditions = list(by_condition(own[0].replays))
+        columns = {"Condition": [*conditions, "Prefixes"]}
+        for step in own:
+            dataset, groups = step.settings.dataset, [by_condition(step.replays)[each] for each in conditions]
+            states = sorted({each.state for each in step.replays if each.state is not None})
+            if states:
+                columns[f"{dataset} {' / '.join(f'C{state}' for state in states)}"] = _by_state(groups, states)
+            columns[f"{dataset} all" if states else dataset] = _by_state(groups)
+        rows = list(map(list, zip(*columns.values(), strict=True)))
+        yield Table(f"{model}, {recipe}", list(columns), rows, what_a_hit_is(own[0]))
+
+
+def _by_state(conditions: Sequence[Sequence[ReplayScore]], states: Sequence[int | None] = (None,)) -> list[str]:
+    """A column: each condition's percent of hits in these states, and then the count of prefixes. None pools them."""
+    hits = [[[each.hit for each in own if state in (None, each.state)] for state in states] for own in conditions]
+    shares = [" / ".join(f"{100 * fmean(each):.1f}" if each else MISSING for each in own) for own in hits]
+    return [*shares, " / ".join(str(len(each)) for each in hits[0])]

@@ -27,7 +27,7 @@ REPLAY_MEASURES: dict[str, Callable[[Any], float]] = {
     "overran": lambda replay: replay.overran,
 }
 _COUNTED = ("acc", "truncated", "hit_rate", "overran", "boxed", "pass")
-_CONTROLS = ("random", "negative")
+CONTROLS = ("random", "negative")
 
 Sample = AnswerScore | ReplayScore
 
@@ -94,27 +94,29 @@ def check_comparable(runs: Sequence[Scores]) -> None:
             raise SophiaError(f"these runs are not paired ({changed}): report them apart, or run them alike")
 
 
-def _described(run: Scores) -> dict[str, Any]:
+def _described(run: Scores, only_answers: bool) -> dict[str, Any]:
     """The other settings say what the arms do, and the model has tables of its own."""
     return asdict(run.settings) | {
         "model": run.settings.model_label,
         "arms": None,
         "conditions": None,
+        **dict.fromkeys(("prefixes", "recipe_source") if only_answers else ()),
         "layers": layers_text(run.settings.layers),
     }
 
 
-def labels(runs: Sequence[Scores]) -> list[str]:
+def labels(runs: Sequence[Scores], only_answers: bool = False) -> list[str]:
     """Each run's recipe, with whatever else tells it from another of the same model, dataset and recipe."""
-    found = []
-    for run in runs:
-        own = _described(run)
+    found, described = [], [_described(run, only_answers) for run in runs]
+    for own in described:
         label = own["recipe"] if own["target"] is None else f"{own['recipe']} C{own['target']}"
         kind = ("model", "dataset", "recipe", "target")
-        rivals = [theirs for other in runs if all((theirs := _described(other))[key] == own[key] for key in kind)]
+        rivals = [other for other in described if all(other[key] == own[key] for key in kind)]
         varied = [f"{key} {own[key]}" for key in own if any(rival[key] != own[key] for rival in rivals)]
         varied += [f"bank of {own['transferred_from']}"] if own["transferred_from"] else []
         found.append(f"{label} ({', '.join(varied)})" if varied else label)
+    if only_answers:  # runs that are alike in all that decides an answer are one method
+        return found
     keys = [(run.settings.model_label, run.settings.dataset, label) for run, label in zip(runs, found, strict=True)]
     return [f"{key[2]} #{keys[:at].count(key) + 1}" if keys.count(key) > 1 else key[2] for at, key in enumerate(keys)]
 
@@ -151,8 +153,16 @@ def compare(runs: Sequence[Scores], arm: str, rival: str) -> list[Measure]:
 def _between(run: Scores, recipe: str, arm: str, rival: str) -> Iterator[Measure]:
     groups = by_condition(run.answers)
     for name in ("acc", "tokens", "truncated"):
-        ours, theirs = ([float(ANSWER_MEASURES[name](each)) for each in groups[one]] for one in (arm, rival))
-        yield _one(run, recipe, arm, name, None, groups[arm], ours, (rival, theirs))
+        yield of_answers(run, recipe, name, groups[arm], groups[rival])
+
+
+def of_answers(
+    run: Scores, recipe: str, name: str, answers: Sequence[AnswerScore], rival: Sequence[AnswerScore] | None = None
+) -> Measure:
+    """One measure of an arm, or its paired difference from a rival."""
+    ours, theirs = ([float(ANSWER_MEASURES[name](each)) for each in some] for some in (answers, rival or ()))
+    versus = (rival[0].condition, theirs) if rival else None
+    return _one(run, recipe, answers[0].condition, name, None, answers, ours, versus)
 
 
 def difference(
@@ -218,7 +228,7 @@ def _measure(run: Scores, recipe: str) -> Iterator[Measure]:
     ) -> Iterator[Measure]:
         groups = by_condition(samples)
         for condition, own in groups.items():
-            rivals = [] if condition == "greedy" else ["greedy", *(_CONTROLS if condition == "sophia" else ())]
+            rivals = [] if condition == "greedy" else ["greedy", *(CONTROLS if condition == "sophia" else ())]
             if identities(own) != identities(groups.get("greedy", own)):
                 raise SophiaError(
                     f"{condition} and greedy cover different samples, so they cannot be paired: run them again"

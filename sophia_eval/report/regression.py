@@ -9,7 +9,7 @@ import numpy as np
 
 from sophia_eval.errors import SophiaError, require_choice
 from sophia_eval.reasoning.states import Array
-from sophia_eval.report.formats import markdown_table
+from sophia_eval.report import markdown
 from sophia_eval.report.measures import (
     ANSWER_MEASURES,
     REPLAY_MEASURES,
@@ -186,7 +186,7 @@ def summary(findings: Sequence[Finding], run: Scores, baseline: Scores) -> str:
     if (graders := (run.settings.grader, baseline.settings.grader))[0] != graders[1]:
         note += f" Grader {graders[0]} marked the run and grader {graders[1]} the baseline: record the baseline again."
     rows = [_row(each) for each in findings]
-    return markdown_table(Table(f"Steering check: {outcome(findings)[0]}", _COLUMNS, rows, note))
+    return markdown.table(Table(f"Steering check: {outcome(findings)[0]}", _COLUMNS, rows, note))
 
 
 def junit_error(message: str) -> bytes:

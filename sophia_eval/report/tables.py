@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from sophia_eval import grading
+from sophia_eval.bank.presets import layers_text
 from sophia_eval.bank.recipes import RECIPES
 from sophia_eval.report.measures import Measure, compare, each_step, labels, measure
 from sophia_eval.steering.conditions import CONDITIONS
@@ -19,6 +20,7 @@ class Table:
     columns: list[str]
     rows: list[list[str]]
     note: str = ""
+    keys: int = 1  # how many of the first columns say what a row is
 
 
 def show(found: Measure | None, interval: bool = True) -> str:
@@ -62,6 +64,7 @@ def tables(runs: Sequence[Scores]) -> list[Table]:
         found = _Lookup(measures, model)
         own = [(run, label) for run, label in zip(runs, labels(runs), strict=True) if run.settings.model_label == model]
         made += [
+            _settings(model, own),
             _accuracy(model, found, [run.settings for run, _ in own if run.answers]),
             _tokens(model, found),
             *_hit_rates(model, found, own),
@@ -71,6 +74,16 @@ def tables(runs: Sequence[Scores]) -> list[Table]:
 
 
 _WHO = ["Dataset", "Recipe", "Condition"]
+
+
+def _settings(model: str, runs: Sequence[tuple[Scores, str]]) -> Table:
+    columns = ["Dataset", "Recipe", "Alpha", "Layers", "Budget", "Seed", "Dtype", "Bank"]
+    rows = [
+        [each.dataset, label, each.alpha, layers_text(each.layers), each.max_tokens, each.seed, each.dtype, each.bank]
+        for each, label in ((run.settings, label) for run, label in runs)
+    ]
+    cells = [[MISSING if cell in (None, "") else str(cell) for cell in row] for row in rows]
+    return Table(f"Settings: {model}", columns, cells, keys=2)
 
 
 def _accuracy(model: str, found: _Lookup, runs: Sequence[RunSettings]) -> Table:
@@ -88,7 +101,7 @@ def _accuracy(model: str, found: _Lookup, runs: Sequence[RunSettings]) -> Table:
     if any(each.metric for each in runs):
         note += " A task is marked by its own metric, and a response that is cut off is wrong."
     columns["Boxed %"] = "boxed", None, False
-    return Table(f"Accuracy: {model}", [*_WHO, *columns], _rows(found, "acc", columns), note)
+    return Table(f"Accuracy: {model}", [*_WHO, *columns], _rows(found, "acc", columns), note, len(_WHO))
 
 
 def _rows(found: _Lookup, having: str, columns: Mapping[str, tuple[str, str | None, bool]]) -> list[list[str]]:
@@ -111,7 +124,7 @@ def _tokens(model: str, found: _Lookup) -> Table:
         "Repeated steps %": ("repeated", None, False),
     }
     rows = _rows(found, "tokens", columns)
-    return Table(f"Token count: {model}", [*_WHO, *columns], rows, "Means over responses, as generated.")
+    return Table(f"Token count: {model}", [*_WHO, *columns], rows, "Means over responses, as generated.", len(_WHO))
 
 
 def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Scores, str]]) -> Iterator[Table]:
@@ -119,28 +132,34 @@ def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Scores, str]]) -> It
     for recipe in dict.fromkeys(label for run, label in runs if run.replays):
         own = [run for run, label in runs if label == recipe and run.replays]
         conditions = list(dict.fromkeys(replay.condition for replay in own[0].replays))
-        columns, rows = ["Condition"], [[condition] for condition in conditions]
-        behind = ["Questions"]
+        columns = {"Condition": [*conditions, "Prefixes", "Questions"]}
         for run in own:
             dataset = run.settings.dataset
-            states = list(range(run.settings.states)) if run.replays[0].state is not None else []
-            columns += [*(f"{dataset} C{state}" for state in states), f"{dataset} all", "Minus greedy"]
-            for cells, condition in zip(rows, conditions, strict=True):
-                row = dataset, recipe, condition
-                for state in [*states, None]:
-                    overran = found.get(row, "overran", state=state)
-                    cells.append(
-                        show(found.get(row, "hit_rate", state=state)) + (f", {overran.k} over" if overran else "")
-                    )
-                cells.append(show(found.get(row, "hit_rate", "greedy")))
-            counted = [
-                found.get((dataset, recipe, conditions[0]), "hit_rate", state=state) for state in [*states, None]
-            ]
-            behind += [*(str(each.questions) if each else MISSING for each in counted), ""]
-        goto = own[0].settings.target is not None
-        goal = RECIPES[name].goal if (name := own[0].settings.recipe) in RECIPES else "that its recipe accepts"
-        note = f"A hit is a next step {goal}. 'Over' counts overruns, which are never hits."
-        yield Table(f"{'Reach' if goto else 'Hit'} rate %: {model}, {recipe}", columns, [*rows, behind], note)
+            rows = [(dataset, recipe, condition) for condition in conditions]
+            pooled = {"all": ("hit_rate", None), "minus greedy": ("hit_rate", "greedy"), "overran": ("overran", None)}
+            for state in range(run.settings.states) if run.replays[0].state is not None else ():
+                cells = [found.get(row, "hit_rate", state=state) for row in rows]
+                columns[f"{dataset} C{state}"] = [*map(_in_brief, cells), *_behind(cells[0])]
+            for title, (name, versus) in pooled.items():
+                cells = [found.get(row, name, versus) for row in rows]
+                shown = [show(each, interval=name == "hit_rate") for each in cells]
+                columns[f"{dataset} {title}"] = [*shown, *(_behind(cells[0]) if title == "all" else ("", ""))]
+        title = f"{'Hit' if own[0].settings.target is None else 'Reach'} rate %: {model}, {recipe}"
+        note = f"{what_a_hit_is(own[0])} A step that overran is never a hit."
+        yield Table(title, list(columns), list(map(list, zip(*columns.values(), strict=True))), note)
+
+
+def what_a_hit_is(run: Scores) -> str:
+    name = run.settings.recipe
+    return f"A hit is a next step {RECIPES[name].goal if name in RECIPES else 'that its recipe accepts'}."
+
+
+def _in_brief(share: Measure | None) -> str:
+    return f"{100 * share.value:.1f} [{100 * share.low:.0f}, {100 * share.high:.0f}]" if share else MISSING
+
+
+def _behind(found: Measure | None) -> tuple[str, str]:
+    return (str(found.n), str(found.questions)) if found else (MISSING, MISSING)
 
 
 def _controls(model: str, found: _Lookup) -> Table:
@@ -151,7 +170,7 @@ def _controls(model: str, found: _Lookup) -> Table:
         if row[2] == "sophia"
         for rival in found.rivals(row)
     ]
-    return Table(f"Sophia minus each control, paired: {model}", [*_WHO[:2], "Control", *columns], rows)
+    return Table(f"Sophia minus each control, paired: {model}", [*_WHO[:2], "Control", *columns], rows, keys=3)
 
 
 def comparison(runs: Sequence[Scores], arm: str, rival: str) -> Table:
@@ -159,4 +178,4 @@ def comparison(runs: Sequence[Scores], arm: str, rival: str) -> Table:
     for each in compare(runs, arm, rival):
         rows.setdefault((each.model, each.dataset, each.recipe), []).append(show(each))
     columns = ["Model", "Dataset", "Run", "Accuracy %", "Tokens", "Cut off %"]
-    return Table(f"{arm} minus {rival}, paired", columns, [[*who, *cells] for who, cells in rows.items()])
+    return Table(f"{arm} minus {rival}, paired", columns, [[*who, *cells] for who, cells in rows.items()], keys=3)

@@ -11,7 +11,7 @@ import pytest
 from sophia_eval.bank.store import Bank
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.report.curves import accuracy_within
-from sophia_eval.report.leaderboard import remake
+from sophia_eval.report.entries import remake
 from sophia_eval.store.records import Scores
 from sophia_eval.store.runs import Run
 

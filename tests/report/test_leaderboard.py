@@ -1,4 +1,7 @@
+import base64
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import made_up
@@ -6,7 +9,10 @@ import pytest
 
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.reasoning.thinking import STYLES
 from sophia_eval.report import leaderboard
+from sophia_eval.report.entries import remake
+from sophia_eval.report.standings import standings
 from sophia_eval.store.identity import ModelId
 from sophia_eval.store.records import Scores
 
@@ -15,10 +21,14 @@ BOARD = Path(__file__).parents[2] / "leaderboards"
 
 def stale(folder):
     """The files that disagree with the records."""
-    entries = leaderboard.read_entries(folder)
-    wrong = {name for name, text in leaderboard.pages(entries).items() if (folder / name).read_text("utf-8") != text}
-    current = leaderboard.figure_id(entries) in (folder / leaderboard.FIGURE).read_text("utf-8")
-    return wrong if current else wrong | {leaderboard.FIGURE}
+
+    def content(data):
+        """A figure's bytes depend on matplotlib's version, so it is known by the records that it names."""
+        data = re.sub(rb"base64,([\w+/=]+)", lambda found: base64.b64decode(found[1]), data)
+        return re.sub(rb"(?s)<\?xml.*?(records-\w+).*</svg>", rb"\1", data)
+
+    made = leaderboard.generated(leaderboard.read_entries(folder))
+    return {name for name, data in made.items() if content((folder / name).read_bytes()) != content(data)}
 
 
 def test_the_committed_tables_and_figure_agree_with_the_records():
@@ -49,13 +59,71 @@ def board(cli, tmp_path):
     return tmp_path / "board"
 
 
+def with_methods(methods, **changes):
+    """Each has so many of 100 answers right, in so many tokens each."""
+    run = made_up.scores(100, **changes)
+    answers = [
+        replace(each, condition=name, correct=each.index < right, tokens=tokens + each.index % 3)
+        for name, (right, tokens) in methods.items()
+        for each in run.answers[:100]
+    ]
+    return replace(run, answers=tuple(answers), replays=())
+
+
+METHODS = {"greedy": (80, 90), "sophia": (79, 50), "deer": (79, 60), "budget:10": (40, 20), "penalty": (60, 90)}
+
+
+def test_methods_are_ranked_and_a_trade_beats_nobody():
+    [standing] = standings([with_methods(METHODS)])
+    assert {each.name: [rival.name for rival in standing.beaten_by(each)] for each in standing.ranked()} == {
+        "paper": [],
+        "deer": ["paper"],
+        "greedy": [],
+        "penalty": ["paper", "deer", "greedy"],
+        "budget:10": [],
+    }
+    assert [each.name for each in standing.ranked()] == ["paper", "deer", "greedy", "penalty", "budget:10"]
+
+
+def test_paired_entries_share_a_table_and_the_thinking_model_leads():
+    runs = [
+        with_methods(METHODS),
+        with_methods({"greedy": (80, 90), "sophia": (80, 30)}, recipe="finish"),
+        with_methods(METHODS, max_tokens=200),
+        with_methods(METHODS, model=ModelId("thinker", "t"), delimiters=STYLES[0]),
+    ]
+    found = standings(runs)
+    assert [(each.subject[0], len(each.methods)) for each in found] == [
+        ("thinker", 5),
+        ("maker/model", 6),
+        ("maker/model", 5),
+    ]
+    page = leaderboard.generated(dict(zip("abcd", runs, strict=True)))["README.md"].decode()
+    assert "- maker/model on gsm8k: finish takes 66% fewer tokens" in page
+
+
+def test_the_web_page_sorts_and_filters(open_page):
+    entries = {"a": with_methods(METHODS), "b": with_methods(METHODS, dataset="math")}
+    page = open_page(leaderboard.generated(entries)["index.html"].decode())
+    first = page.locator(".ranking").first
+    names = first.locator("tbody tr:visible td:first-child")
+    first.get_by_role("button", name="Tokens saved %").click()
+    assert names.all_inner_texts() == ["greedy", "penalty", "deer", "paper", "budget:10"]
+    first.get_by_role("button", name="Tokens saved %").click()
+    assert names.all_inner_texts()[:3] == ["budget:10", "paper", "deer"]
+    page.check("#unbeaten")
+    assert names.all_inner_texts() == ["budget:10", "paper", "greedy"]
+    page.fill("#words", "MATH paper")
+    assert (page.inner_text("#count"), first.is_visible()) == ("1 shown", False)
+
+
 def test_a_changed_record_or_table_is_noticed(board):
     assert not stale(board)
     page = board / "README.md"
     page.write_text(page.read_text("utf-8").replace("25.0 (5/20)", "26.0 (5/20)"), "utf-8")
     assert stale(board) == {"README.md"}
     made_up.scores(22).save(board / "model" / "a", overwrite=True)
-    assert stale(board) == {"README.md", "model/a/README.md", "changes.svg"}
+    assert stale(board) == {"README.md", "model/a/README.md", "accuracy.svg", "index.html"}
 
 
 def test_a_record_gives_the_runs_tables_and_holds_no_text(cli, board):
@@ -90,7 +158,9 @@ def test_nothing_is_replaced_unasked(cli, board):
 
 
 def test_names_stay_text():
-    pages = leaderboard.pages({"<i>": made_up.scores(model=ModelId("a\n```\n<b>", "f"))})
+    made = leaderboard.generated({"<i>": made_up.scores(model=ModelId("a\n```\n<b>", "f"))})
+    pages = {name: data.decode() for name, data in made.items()}
+    assert "<b>" not in pages["index.html"]
     assert "<b>" not in pages["README.md"].replace(r"\<b\>", "")
     assert [line for line in pages["<i>/README.md"].splitlines() if line.startswith("```")] == ["```sh", "```"]
 
@@ -101,5 +171,5 @@ def test_an_entrys_command_remakes_it(cli, pipeline, tmp_path):
     assert cli(*pipeline.evaluate, *odd, "--out", tmp_path / "first").code == 0
     first = Scores.load(tmp_path / "first")
     assert first.settings.conditions == ("greedy", "random", "negative", "sophia", "cut")
-    assert cli(*leaderboard.remake(first), *local, "--out", tmp_path / "second").code == 0
+    assert cli(*remake(first), *local, "--out", tmp_path / "second").code == 0
     assert Scores.load(tmp_path / "second") == first
