@@ -188,7 +188,7 @@ def merge(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
-    """Print the accuracy, token and hit-rate tables of stored runs, or draw a figure of them."""
+    """Print the findings and the tables of stored runs, or draw a figure of them."""
     from sophia_eval.report import formats
 
     found = launches.load_all(arguments.runs)

@@ -87,7 +87,9 @@ class Runner:
                 raise SophiaError(
                     f"cannot steer {model.name} ({kind}: {first_line(error)}): use another model"
                 ) from error
-            logger.warning("%s is decoded one row at a time (%s)", model.name, first_line(reason))
+            logger.warning(
+                "%s is decoded one row at a time (%s): engine=vllm is faster", model.name, first_line(reason)
+            )
 
     @property
     def paged(self) -> bool:
