@@ -13,6 +13,7 @@ from multiprocessing import get_context
 from contenders import GSM8K, load_plainly
 from tabulate import tabulate
 
+from sophia_eval.engine import decode
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.load import LoadOptions, load
 from sophia_eval.steering.arms import Arm
@@ -31,7 +32,9 @@ def measure(weights, options):
     problems = GSM8K.problems("test")[: options.rows]
     requests = [generator.request("gsm8k", each.question, options.tokens, (Arm(),), None) for each in problems]
     times = [time.perf_counter()]
-    for _ in generator.backend.generate(requests, lambda tokens: times.append(time.perf_counter())):
+    for _ in decode.generate(
+        generator.backend, generator.embedder, requests, lambda tokens: times.append(time.perf_counter())
+    ):
         pass
     # Progress is reported twice a pass. In the middle half of a row's passes, all rows write and none reads.
     turns, quarter = times[::2][-options.tokens :], options.tokens // 4

@@ -17,8 +17,8 @@ from sophia_eval.engine.native.attention import Pass
 
 # The controller is all that a row does between passes: text, segmentation, pooling, gate and patch.
 PARTS = {
-    "attention": [(Pass, "__init__"), (Pass, "attend")],
-    "controller": [(Line, name) for name in ("take", "push", "decide", "follow")],
+    "attention": [(Pass, "__init__"), (Pass, "attend_joined")],
+    "controller": [(Line, name) for name in ("ask", "push", "decide", "follow")],
 }
 
 

@@ -62,7 +62,7 @@ def _load(requests: list[Request], setup: Setup, batch_size: int) -> Load:
         patched=tuple(sorted(patched)),
         read=tuple(dict.fromkeys([*requests[0].record, *probes])),
         rows=min(len(requests), batch_size) * max(len(each.arms) for each in requests),
-        longest=max(min(len(each.prompt) + each.max_tokens, setup.context) for each in requests),
+        longest=max(len(each.prompt) + each.limit(setup.context) for each in requests),
     )
 
 

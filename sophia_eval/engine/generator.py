@@ -238,7 +238,7 @@ class SteeredGenerator:
             self.check(bank)
         for bank in {request.bank for request in requests if request.bank and any(arm.recipe for arm in request.arms)}:
             self.backend.expect(bank.layers, [probe_layer(bank.layers)])
-        limits = [min(each.max_tokens, self.model.context - len(each.prompt)) for each in requests]
+        limits = [each.limit(self.model.context) for each in requests]
         budgets = [limit - len(each.prefix) for limit, each in zip(limits, requests, strict=True) for _ in each.arms]
         given = sum(len(each.prompt) + len(each.prefix) for each in requests)  # reading them takes time too
         with Progress(label, budgets, given=given) as progress:

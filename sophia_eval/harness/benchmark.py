@@ -1,6 +1,7 @@
 """Any generative lm-eval task as a benchmark, with its own prompt, examples, filters and metric."""
 
 import copy
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from sophia_eval.problems.questions import Columns, Problem
 
 _EXAMPLES_SEED = 1234  # lm-eval's own
 _PROMPT_SETTINGS = ("description", "doc_to_text", "doc_to_choice", "gen_prefix", "num_fewshot", "fewshot_config")
+_MARKING_SETTINGS = ("filter_list", "metric_list", "process_results")
 
 Document = dict[str, Any]
 
@@ -60,6 +62,14 @@ def bare_question(document: Document, text: str) -> str:
 def right_or_wrong(value: Any) -> bool | None:
     """None for a metric that gives anything else."""
     return bool(value) if not isinstance(value, list | tuple | dict | str) and value in (0, 1) else None
+
+
+def _spelled(setting: Any) -> Any:
+    if isinstance(setting, dict):
+        return {name: _spelled(value) for name, value in setting.items()}
+    if isinstance(setting, list):
+        return list(map(_spelled, setting))
+    return inspect.getsource(setting) if inspect.isfunction(setting) else setting
 
 
 def _load(source: str) -> Any:
@@ -108,9 +118,16 @@ class TaskBenchmark(Benchmark):
 
     @property
     def empty_prompt(self) -> Prompt:
+        return self._digest(_PROMPT_SETTINGS, self.system)
+
+    @property
+    def marking(self) -> str:
+        return self._digest(_MARKING_SETTINGS)
+
+    def _digest(self, names: tuple[str, ...], *more: object) -> str:
+        """Functions count by their source."""
         settings = self.task.dump_config()
-        described = repr([self.system, *(settings.get(name) for name in _PROMPT_SETTINGS)])
-        return digest(re.sub(r" at 0x[0-9a-f]+", "", described))
+        return digest(re.sub(r" at 0x[0-9a-f]+", "", repr([*more, *(_spelled(settings.get(each)) for each in names)])))
 
     def prompt(self, question: str) -> Prompt:
         split, index = self._find(question)[0]
@@ -184,9 +201,10 @@ class TaskBenchmark(Benchmark):
         return self._places[question]
 
     def _prompts(self, documents: list[Document], split: str | None) -> Iterator[Prompt]:
-        """By a copy of the task that scores this split, so that no question is among its own examples."""
-        task = copy.copy(self.task)
-        task._config = replace(task.config, test_split=split) if split != self._own_name("test") else task.config
+        """No question is among its own examples. lm-eval sees to that only if their split is its test split."""
+        task, pool = copy.copy(self.task), self.task.fewshot_cfg
+        if split != self._own_name("test") and pool.samples is None and pool.split in (None, split):
+            task._config = replace(task.config, test_split=pool.split)
         if hasattr(task, "sampler"):
             task.sampler = copy.copy(task.sampler)
         task.set_fewshot_seed(_EXAMPLES_SEED)

@@ -169,6 +169,7 @@ def prepare(plan: Plan) -> Work:
         sampling=None if sampling == Sampling() else asdict(sampling),
         stop=benchmark.stop if plan.stop is None else plan.stop,
         metric=benchmark.metric,
+        marking=benchmark.marking,
         transferred_from=None if at_home or bank.portable else bank.dataset,
     )
     work = Work(plan, bank, tuple(arms), problems, replays, settings)

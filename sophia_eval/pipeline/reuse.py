@@ -10,10 +10,10 @@ from sophia_eval.reasoning.generation import Generation
 from sophia_eval.store import files
 from sophia_eval.store.runs import ReplayedStep, Run, RunSettings
 
-# Every response depends on these. The other settings say which responses there are.
+# Every response depends on these. The other settings say which responses there are, and how they are marked.
 _SHARED = (
     *("model", "checkpoint", "dtype", "quantize", "dataset", "prompt", "max_tokens", "bank"),
-    *("delimiters", "stopping", "stop", "metric", "sampling"),
+    *("delimiters", "stopping", "stop", "sampling"),
 )
 
 

@@ -70,6 +70,11 @@ class Benchmark:
         """Stands for the wording of all its prompts."""
         return self.prompt("")
 
+    @property
+    def marking(self) -> str:
+        """Stands for the filters and metrics of a task that marks its own answers."""
+        return ""
+
     def prompt(self, question: str) -> Prompt:
         """Ours are zero-shot, and the same for every model."""
         return self.wording(question) if self.wording else f"{question}\n\n{_INSTRUCTION.format(self.asks_for)}"

@@ -110,7 +110,7 @@ class Transcript:
         end = len(self.text)
         if not self.pieces[-1].closes:
             self._end_step(end)
-        self.spans = [(start, min(stop, end)) for start, stop in self.spans if start < end]
+        self.spans = [(start, min(stop, end)) for start, stop in self.spans if start < end] or [(end, end)]
         self.segmenter.position = self.segmenter.end = self.segmenter.answer_start = end
         self.reasoning = False
 

@@ -1,5 +1,6 @@
 """The page of one leaderboard entry: the command that remakes it, where it came from, and its whole report."""
 
+import json
 import shlex
 from collections import Counter
 from collections.abc import Iterable
@@ -24,6 +25,8 @@ def remake(scores: Scores) -> list[str]:
     recipes = list(dict.fromkeys(each.recipe for each in steps))
     conditions = [name for name in settings.conditions if name in CONDITIONS]
     sampling = {name: value for name, value in (settings.sampling or {}).items() if name != "seed"}
+    ours = settings.dataset in BENCHMARKS
+    asked = sampling | ({"until": settings.stop} if ours and settings.stop else {})
 
     def swept(values: Iterable[object]) -> list[object]:
         """Nothing, where each recipe took its own from the bank."""
@@ -37,7 +40,7 @@ def remake(scores: Scores) -> list[str]:
         "quantize": settings.quantize,
         "think-start-token": given and given.start,
         "think-end-token": given and given.end,
-        "dataset" if settings.dataset in BENCHMARKS else "task": settings.dataset.removeprefix(TASK_PREFIX),
+        "dataset" if ours else "task": settings.dataset.removeprefix(TASK_PREFIX),
         "metric": settings.metric or None,
         "questions": "FILE" if any(answer.split == FILE_SPLIT for answer in scores.answers) else None,
         "recipe": " --recipe ".join(recipes).split(),
@@ -47,10 +50,10 @@ def remake(scores: Scores) -> list[str]:
         "max-tokens": settings.max_tokens,
         "alpha": swept(each.alpha for each in steps),
         "layers": swept(layers_text(each.layers) for each in steps),
-        "seed": settings.seed,
+        "seed": (settings.sampling or {}).get("seed", settings.seed),
         "min-dwell": settings.min_dwell,
         "samples": settings.samples if settings.samples > 1 else None,
-        "gen-kwargs": ",".join(f"{name}={value}" for name, value in sampling.items()) or None,
+        "gen-kwargs": json.dumps(asked) if asked else None,
         "conditions": conditions if len(conditions) < len(CONDITIONS) else [],
         "baselines": [name for name in settings.conditions if name.partition(":")[0] in BASELINES],
     }
@@ -73,12 +76,14 @@ def entry_page(name: str, scores: Scores) -> str:
         "Hardware": scores.environment.get("hardware", ""),
     }
     command = " ".join(shlex.join(["sophia-eval", *remake(scores), "--out", f"out/{name}"]).splitlines())
+    advice = "This command remakes the run. Add `--bank` if its bank does not ship."
+    if settings.dataset not in BENCHMARKS:
+        advice += " A record holds no task: name its YAML file if it has one, and repeat any flags for its prompt."
     return "\n".join(
         [
             f"# {markdown.escaped(name)}\n",
             text([scores], "markdown"),
             markdown.table(Table("Provenance", ["Item", "Value"], [list(pair) for pair in facts.items()])),
-            "This command remakes the run. Add `--bank` if its bank does not ship.\n",
-            f"```sh\n{command}\n```\n",
+            *([f"{advice}\n", f"```sh\n{command}\n```\n"] if settings.bank else []),
         ]
     )

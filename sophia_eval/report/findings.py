@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sophia_eval.report.measures import Measure, each_step, measure
+from sophia_eval.report.measures import Measure, each_step, labels, measure
 from sophia_eval.report.standings import Method, Standing, standings
 from sophia_eval.store.records import Scores
 
@@ -10,7 +10,8 @@ from sophia_eval.store.records import Scores
 def findings(runs: Sequence[Scores]) -> list[str]:
     """A paragraph for each model and dataset."""
     found = [_of_answers(each) for each in standings(runs)]
-    return found + [_of_hit_rate(step) for step in each_step(runs) if step.replays and not step.answers]
+    steps = [step for step in each_step(runs) if step.replays and not step.answers]
+    return found + list(map(_of_hit_rate, steps, labels(steps)))
 
 
 def against_greedy(method: Method, greedy: Method) -> str:
@@ -38,6 +39,8 @@ def _change(found: Measure, what: str) -> str:
 def _of_answers(standing: Standing) -> str:
     (model, dataset), greedy = standing.subject, standing.greedy
     where = f"With {model} on {standing.questions} {dataset} questions"
+    if (standing.runs[0].settings.sampling or {}).get("temperature"):
+        where += ", sampled, so that greedy means unsteered"
     others = [each for each in standing.ranked() if each is not greedy]
     steered = [each for each in others if each.condition == "sophia"]
     if not (greedy and others):
@@ -49,17 +52,17 @@ def _of_answers(standing: Standing) -> str:
         first = f"{first[:-1]}: the best of {len(steered)} settings, chosen on these same questions."
     if stronger := standing.beaten_by(best):
         return f"{first} It is clearly beaten by {listed(stronger)}."
-    rivals = [each for each in others if each.recipe == best.recipe and each.is_control]
+    rivals = [each for each in others if steered and each.recipe == best.recipe and each.is_control]
     if level := [each for each in rivals if not best.beats(each)]:
         return f"{first} It does not clearly beat its {' or '.join(each.condition for each in level)} control."
     beaten = " and its ".join(each.condition for each in rivals)
     return f"{first} It clearly beats its {beaten} control." if rivals else first
 
 
-def _of_hit_rate(run: Scores) -> str:
+def _of_hit_rate(run: Scores, recipe: str) -> str:
     settings = run.settings
     pooled = [each for each in measure([run]) if each.name == "hit_rate" and each.state is None]
     where = f"With {settings.model_label} on {pooled[0].n} {settings.dataset} prefixes"
     if change := next((each for each in pooled if (each.condition, each.versus) == ("sophia", "greedy")), None):
-        return f"{where}, {settings.recipe} {_change(change, 'the hit rate')}."
+        return f"{where}, {recipe} {_change(change, 'the hit rate')}."
     return f"{where}, the hit rate of {pooled[0].condition} is {pooled[0].value:.1%}."

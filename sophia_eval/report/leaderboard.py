@@ -14,7 +14,7 @@ from sophia_eval.report.findings import against_greedy, listed
 from sophia_eval.report.measures import by_condition, each_step, labels
 from sophia_eval.report.pages import embedded, page
 from sophia_eval.report.standings import Method, Standing, standings
-from sophia_eval.report.tables import MISSING, Table, show, what_a_hit_is
+from sophia_eval.report.tables import MISSING, Table, replayed_conditions, show, what_a_hit_is
 from sophia_eval.store import files
 from sophia_eval.store.records import MANIFEST, ReplayScore, Scores
 
@@ -23,6 +23,7 @@ WEB_PAGE = "index.html"
 FIGURE = "accuracy.svg"
 _MARK = "<!-- Generated from the records by `sophia-eval leaderboard`. -->\n"
 _COLUMNS = ["Method", "Accuracy %", "Minus greedy", "Tokens", "Tokens saved %", "Cut off %", "Clearly beaten by"]
+_HARDLY_EVER = 0.15  # accuracy
 _HOW_TO_READ = (
     "Within a table, every method has the same questions and budget. Methods that are at most one point less accurate "
     "than greedy come first, by their tokens, and the others follow by accuracy. A recipe's name alone means steering "
@@ -79,13 +80,11 @@ def generated(entries: Mapping[str, Scores]) -> dict[str, bytes]:
 
 
 def _summary(standing: Standing) -> str:
-    (model, dataset), greedy = standing.subject, standing.greedy
-    assert greedy
-    best = next(each for each in standing.ranked() if not each.is_control)
-    if best is greedy or best.saved(greedy)[1] <= 0:
-        return f"{model} on {dataset}: no method that keeps greedy's accuracy clearly saves tokens."
-    weak = " Greedy is hardly ever right here." * (greedy.accuracy.value < 0.1)
-    return f"{model} on {dataset}: {against_greedy(best, greedy)}.{weak}"
+    where, greedy, best = f"{' on '.join(standing.subject)} ({standing.terms})", standing.greedy, standing.winner()
+    if not (greedy and best):
+        return f"{where}: no method that keeps greedy's accuracy clearly saves tokens."
+    weak = " Greedy is hardly ever right here." * (greedy.accuracy.value < _HARDLY_EVER)
+    return f"{where}: {against_greedy(best, greedy)}.{weak}"
 
 
 def _ranking(standing: Standing) -> Table:
@@ -96,14 +95,14 @@ def _ranking(standing: Standing) -> Table:
         return [
             method.name,
             show(method.accuracy, interval=False),
-            show(greedy and method.measure("acc", greedy)),
+            show(method.measure("acc", greedy) if greedy else None),
             show(method.tokens, interval=False),
             "{} [{}, {}]".format(*saved) if saved else MISSING,
             show(method.measure("truncated"), interval=False),
             f"{stronger[0].name} and {len(stronger) - 1} more" if stronger[3:] else listed(stronger),
         ]
 
-    title = f"{', '.join(standing.subject)}: {standing.questions} questions, {standing.budget} tokens"
+    title = f"{', '.join(standing.subject)}: {standing.terms}"
     return Table(title, _COLUMNS, list(map(row, standing.ranked())))
 
 
@@ -114,7 +113,7 @@ def _hit_rates(runs: Sequence[Scores]) -> Iterator[Table]:
     for step, label in zip(steps, labels(steps), strict=True):
         blocks.setdefault((step.settings.model_label, label), []).append(step)
     for (model, recipe), own in blocks.items():
-        conditions = list(by_condition(own[0].replays))
+        conditions = replayed_conditions(own)
         columns = {"Condition": [*conditions, "Prefixes"]}
         for step in own:
             dataset, groups = step.settings.dataset, [by_condition(step.replays)[each] for each in conditions]
@@ -130,4 +129,4 @@ def _by_state(conditions: Sequence[Sequence[ReplayScore]], states: Sequence[int 
     """A column: each condition's percent of hits in these states, and then the count of prefixes. None pools them."""
     hits = [[[each.hit for each in own if state in (None, each.state)] for state in states] for own in conditions]
     shares = [" / ".join(f"{100 * fmean(each):.1f}" if each else MISSING for each in own) for own in hits]
-    return [*shares, " / ".join(str(len(each)) for each in hits[0])]
+    return [*shares, " / ".join(str(max(map(len, state))) for state in zip(*hits, strict=True))]

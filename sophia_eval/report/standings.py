@@ -21,7 +21,7 @@ class Method:
     answers: Sequence[AnswerScore]
 
     def measure(self, name: str, rival: "Method | None" = None) -> Measure:
-        return of_answers(self.run, self.recipe, name, self.answers, rival and rival.answers)
+        return of_answers(self.run, self.recipe, name, self.answers, rival.answers if rival else None)
 
     @cached_property
     def accuracy(self) -> Measure:
@@ -65,8 +65,18 @@ class Standing:
         return len({(each.split, each.index) for each in self.runs[0].answers})
 
     @property
-    def budget(self) -> int:
-        return self.runs[0].settings.max_tokens
+    def terms(self) -> str:
+        """What tells it from another of the same subject."""
+        settings = self.runs[0].settings
+        parts = [f"{self.questions} questions", f"{settings.max_tokens} tokens", settings.dtype]
+        if settings.sampling and (temperature := settings.sampling.get("temperature")):
+            parts.append(f"{settings.samples} sampled at temperature {temperature}, so greedy means unsteered")
+        return ", ".join(parts)
+
+    def winner(self) -> Method | None:
+        """Of those that keep greedy's accuracy and clearly save tokens, the one that takes the fewest."""
+        fair = (each for each in self.ranked() if self.keeps_accuracy(each) and not each.is_control)
+        return next((each for each in fair if self.greedy and each.saved(self.greedy)[1] > 0), None)
 
     def keeps_accuracy(self, method: Method) -> bool:
         reference = self.greedy or max(self.methods, key=lambda each: each.accuracy.value)
@@ -85,7 +95,7 @@ class Standing:
 
 
 def standings(runs: Sequence[Scores]) -> list[Standing]:
-    """One for each set of runs that are paired. Thinking models come first, and then the most questions."""
+    """One for each set of runs that are paired. Thinking models come first, and then the most questions and tokens."""
     groups: list[list[Scores]] = []
     for run in runs:
         if run.answers:
@@ -94,7 +104,12 @@ def standings(runs: Sequence[Scores]) -> list[Standing]:
                 groups.append(group := [])
             group.append(run)
     found = [Standing(group, _distinct(list(_methods(group)))) for group in groups]
-    return sorted(found, key=lambda each: (not each.runs[0].settings.delimiters, each.subject, -each.questions))
+    return sorted(found, key=_prominence)
+
+
+def _prominence(standing: Standing) -> tuple[object, ...]:
+    settings = standing.runs[0].settings
+    return not settings.delimiters, standing.subject, -standing.questions, -settings.max_tokens, not standing.winner()
 
 
 def _methods(runs: Sequence[Scores]) -> Iterator[Method]:

@@ -131,7 +131,7 @@ def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Scores, str]]) -> It
     """The layout of the paper's Table 1: conditions down, and each dataset's states across."""
     for recipe in dict.fromkeys(label for run, label in runs if run.replays):
         own = [run for run, label in runs if label == recipe and run.replays]
-        conditions = list(dict.fromkeys(replay.condition for replay in own[0].replays))
+        conditions = replayed_conditions(own)
         columns = {"Condition": [*conditions, "Prefixes", "Questions"]}
         for run in own:
             dataset = run.settings.dataset
@@ -139,14 +139,18 @@ def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Scores, str]]) -> It
             pooled = {"all": ("hit_rate", None), "minus greedy": ("hit_rate", "greedy"), "overran": ("overran", None)}
             for state in range(run.settings.states) if run.replays[0].state is not None else ():
                 cells = [found.get(row, "hit_rate", state=state) for row in rows]
-                columns[f"{dataset} C{state}"] = [*map(_in_brief, cells), *_behind(cells[0])]
+                columns[f"{dataset} C{state}"] = [*map(_in_brief, cells), *_behind(cells)]
             for title, (name, versus) in pooled.items():
                 cells = [found.get(row, name, versus) for row in rows]
                 shown = [show(each, interval=name == "hit_rate") for each in cells]
-                columns[f"{dataset} {title}"] = [*shown, *(_behind(cells[0]) if title == "all" else ("", ""))]
+                columns[f"{dataset} {title}"] = [*shown, *(_behind(cells) if title == "all" else ("", ""))]
         title = f"{'Hit' if own[0].settings.target is None else 'Reach'} rate %: {model}, {recipe}"
         note = f"{what_a_hit_is(own[0])} A step that overran is never a hit."
         yield Table(title, list(columns), list(map(list, zip(*columns.values(), strict=True))), note)
+
+
+def replayed_conditions(runs: Sequence[Scores]) -> list[str]:
+    return list(dict.fromkeys(replay.condition for run in runs for replay in run.replays))
 
 
 def what_a_hit_is(run: Scores) -> str:
@@ -158,7 +162,8 @@ def _in_brief(share: Measure | None) -> str:
     return f"{100 * share.value:.1f} [{100 * share.low:.0f}, {100 * share.high:.0f}]" if share else MISSING
 
 
-def _behind(found: Measure | None) -> tuple[str, str]:
+def _behind(cells: Sequence[Measure | None]) -> tuple[str, str]:
+    found = next(filter(None, cells), None)
     return (str(found.n), str(found.questions)) if found else (MISSING, MISSING)
 
 

@@ -29,6 +29,14 @@ class Request:
     one_step: bool = False  # stop when the step after the prefix closes or overruns
     expected: Sequence[int] = ()  # a response that this one may resemble. It can save time, and changes no result
 
+    def __post_init__(self) -> None:
+        if self.record and any(arm.condition == "deer" for arm in self.arms):
+            raise SophiaError("residuals cannot be recorded under deer, which takes tokens back: record another arm")
+
+    def limit(self, context: int) -> int:
+        """The most tokens in its response."""
+        return min(self.max_tokens, context - len(self.prompt))
+
     def again(self, turn: int) -> "Request":
         """The same question with other random numbers. Turn 0 is this one."""
         return replace(self, sample=f"{self.sample}/{turn}") if turn else self

@@ -59,7 +59,7 @@ class Rollout:
         self._replayed = len(self._transcript.pieces)
         self._asked = self._observed = 0  # pieces
         self._stops = Stops(request.stop, thinker=bool(vocabulary.delimiters))
-        self._budget = min(request.max_tokens, setup.context - len(request.prompt))
+        self._budget = request.limit(setup.context)
         self._closed = False  # the reasoning was ended by force
         self._cue: _Cue | None = None
         self._trial: Trial | None = None

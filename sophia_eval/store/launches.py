@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from sophia_eval.store.runs import arm_name, variant_label
 KEY = "sophia_records"  # in lm-eval's results
 _STEERING = ("recipe", "alpha", "layers", "seed", "target", "min_dwell", "bank")
 _PAIRED = ("questions", "prompt", "max_tokens", "samples", "sampling", "stop", "metric", "grader")
-_GATED = ("random", "negative", "sophia", "cut")
+_GATED = ("random", "negative", "sophia", "cut")  # as in `steering`, which lies above the store
+_GATE = ("recipe", "target", "min_dwell", "bank", "prefixes")  # all that greedy's hit rate depends on
 
 
 def as_json(scores: Scores) -> dict[str, Any]:
@@ -77,12 +79,15 @@ def _joined(pieces: Sequence[Scores]) -> Scores:
     for piece in pieces:
         label = variant_label(*(_pick(each, _STEERING) for each in (piece, first))) if piece in steered else ""
         if piece in steered:
-            variants[label] |= _pick(piece, (*_STEERING, "states", *["prefixes"] * bool(piece.replays)))
+            variants[label] |= _pick(
+                piece, (*_STEERING, "states", "transferred_from", *["prefixes"] * bool(piece.replays))
+            )
         for condition in piece.settings.conditions:
             for rows, into in ((piece.answers, answers), (piece.replays, replays)):
                 name = arm_name(condition, label if into is replays or condition in _GATED else "")
                 if own := [replace(row, condition=name) for row in rows if row.condition == condition]:
                     into[name] = own
+    _share_greedy(replays, variants)
     names = sorted(answers or replays, key=lambda name: name != "greedy")
     settings = replace(
         first.settings,
@@ -91,7 +96,16 @@ def _joined(pieces: Sequence[Scores]) -> Scores:
         variants=dict(variants),
     )
     joined = tuple(row for name in names for row in answers.get(name, ()))
-    return Scores(settings, first.environment, joined, tuple(row for own in replays.values() for row in own))
+    steps = (row for name in sorted(replays, key=lambda name: not name.startswith("greedy")) for row in replays[name])
+    return Scores(settings, first.environment, joined, tuple(steps))
+
+
+def _share_greedy(replays: dict[str, list[Any]], variants: dict[str, dict[str, Any]]) -> None:
+    """Greedy's replays from one launch also serve those with the same gate and another push."""
+    for one, other in permutations(variants, 2):
+        name, source = arm_name("greedy", one), replays.get(arm_name("greedy", other))
+        if source and name not in replays and all(variants[one].get(key) == variants[other].get(key) for key in _GATE):
+            replays[name] = [replace(row, condition=name) for row in source]
 
 
 def _pick(scores: Scores, names: Iterable[str]) -> dict[str, Any]:

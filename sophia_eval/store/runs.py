@@ -53,6 +53,7 @@ class RunSettings:
     sampling: dict[str, float] | None = None
     stop: tuple[str, ...] = ()
     metric: str = ""  # of the lm-eval task that marked it, with its filter
+    marking: str = ""  # the hash of that task's filters and metrics
     transferred_from: str | None = None  # the bank's dataset, if the run has another, or another prompt
     shard: Shard | None = None
 

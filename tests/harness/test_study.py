@@ -1,6 +1,8 @@
 """A whole study from lm-eval: a user's own task, all conditions in one launch, and its output read back."""
 
 import json
+import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +12,9 @@ from lm_eval.loggers import EvaluationTracker
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import make_table
 
+from sophia_eval.engine import decode
 from sophia_eval.errors import SophiaError
+from sophia_eval.harness.benchmark import open_task
 from sophia_eval.steering.conditions import CONDITIONS
 from sophia_eval.store import launches
 from sophia_eval.store.files import package_data
@@ -117,7 +121,27 @@ def test_a_users_task_has_lm_evals_own_prompts_stops_and_marks(pipeline, own, cl
     assert {"exact_match,first: sophia", "tokens,first: random", "truncated,first: greedy"} < set(
         results["results"]["vowels"]
     )
-    assert "| task:vowels" in cli("report", own.run).out
+    assert "6 task:vowels questions" in cli("report", own.run).out
+
+
+def test_a_mended_filter_marks_the_stored_responses_again(own, cli, tmp_path, monkeypatch):
+    out, mended = shutil.copytree(own.run, tmp_path / "run"), tmp_path / "vowels.yaml"
+    mended.write_text(own.task.read_text().replace("([ea])", "(never)"))
+    monkeypatch.setattr(decode, "_decode", None)
+    assert cli(*own.evaluate, "--task", mended, "--bank", own.bank, "--prefixes", 1, "--out", out).code == 0
+    assert Run.load(out).answers == tuple(replace(each, correct=False) for each in Run.load(own.run).answers)
+
+
+@pytest.mark.parametrize("split", ["train", None])
+def test_no_training_question_is_its_own_example(tmp_path, split):
+    task = open_task(str(write_task(tmp_path, 4, task="few", fewshot_split=split, num_fewshot=3)))
+    assert [str(task.prompt(each.question)).count(each.question) for each in task.problems("train")] == [1] * 4
+
+
+def test_hit_rates_launched_apart_are_paired(pipeline, tmp_path):
+    for changes in ({"condition": "greedy"}, {"alpha": 0.9}):
+        launch(pipeline.arguments | changes, ["sophia_hit_rate"], tmp_path, limit=3)
+    assert launches.load_one(tmp_path).steps()[1].settings.conditions == ("greedy", "sophia")
 
 
 def test_a_bank_serves_another_task_only_when_asked_and_never_its_own_questions(pipeline, own, cli, tmp_path):
@@ -138,7 +162,7 @@ def test_a_yaml_that_includes_ours_works_under_its_own_name(pipeline, cli, tmp_p
     launch(pipeline.arguments | {"condition": "all"}, [path], tmp_path / "out")
     assert launches.load_one(tmp_path / "out", "task:mine").answers == Scores.load(pipeline.run).answers
     run = [word for word in pipeline.evaluate if word not in ("--dataset", "starter")] + ["--task", path]
-    assert "| task:mine" in cli(*run, "--out", tmp_path / "run").out
+    assert "task:mine" in cli(*run, "--out", tmp_path / "run").out
     assert Scores.load(tmp_path / "run").answers == Scores.load(pipeline.run).answers
     path.write_text(head + "doc_to_text: 'Quick: {{question}}'")
     assert "another prompt" in cli(*run, "--out", tmp_path / "reworded").error

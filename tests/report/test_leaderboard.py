@@ -95,11 +95,12 @@ def test_paired_entries_share_a_table_and_the_thinking_model_leads():
     found = standings(runs)
     assert [(each.subject[0], len(each.methods)) for each in found] == [
         ("thinker", 5),
-        ("maker/model", 6),
         ("maker/model", 5),
+        ("maker/model", 6),
     ]
     page = leaderboard.generated(dict(zip("abcd", runs, strict=True)))["README.md"].decode()
-    assert "- maker/model on gsm8k: finish takes 66% fewer tokens" in page
+    assert "- maker/model on gsm8k (100 questions, 200 tokens, float32): paper takes 44% fewer tokens" in page
+    assert found[2].winner().name == "finish"
 
 
 def test_the_web_page_sorts_and_filters(open_page):

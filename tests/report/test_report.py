@@ -63,6 +63,12 @@ def test_datasets_stand_side_by_side_as_in_the_paper():
     assert {"gsm8k C0", "aqua C0"} <= set(hits.columns)
 
 
+def test_a_condition_that_only_the_second_dataset_has_is_shown():
+    first = made_up.scores(dataset="aqua", questions="other")
+    hits = tables([replace(first, replays=first.replays[:10]), made_up.scores()])[3]
+    assert (cells(hits, "sophia")["aqua C1"], cells(hits, "sophia")["gsm8k C1"]) == ("–", "60.0 [23, 88]")
+
+
 def test_runs_that_differ_in_a_setting_keep_their_own_rows():
     accuracy = tables([made_up.scores(), made_up.scores(alpha=0.1), made_up.scores(recipe="finish")])[1]
     assert [row[1] for row in accuracy.rows[::4]] == ["paper (alpha 0.05)", "paper (alpha 0.1)", "finish"]

@@ -100,3 +100,8 @@ def test_deer_tries_only_at_wait_at_most_ten_times_and_within_the_budget():
 def test_a_setting_that_makes_no_sense_is_refused(name):
     with pytest.raises(SophiaError, match="write a cap as"):
         parse_condition(name)
+
+
+def test_a_cap_before_any_thought_leaves_one_empty_step():
+    made, _, _ = recite("[THINK]7", Arm("budget", setting=count("[THINK]")))
+    assert (made.text, len(made.steps), made.repeated) == ("[THINK]\n[/THINK]7", 1, 0)

@@ -14,6 +14,7 @@ from sophia_eval.engine.native.attention import Pass
 from sophia_eval.engine.native.linear import PackedLinear, Product, Replacements
 
 _FAMILY = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
+_PARTS = {"Linear", "PackedLinear", "SiLU", "SiLUActivation", "_TokenByToken"}  # besides those of the model's own file
 _PRODUCTS = (
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     ("self_attn.o_proj",),
@@ -64,7 +65,7 @@ class FusedBlock:
 
 def fused_blocks(model: Model, twins: Replacements) -> dict[nn.Module, FusedBlock]:
     """For the blocks that are as transformers made them, and whose linear layers are packed."""
-    if model.dtype != "float32" or getattr(model.config, "hidden_act", None) != "silu":
+    if model.dtype != "float32":
         return {}
     found = {}
     for block in filter(_is_plain, model.blocks):
@@ -78,10 +79,9 @@ def _is_plain(block: nn.Module) -> bool:
     """A part that someone has hooked or replaced must really run."""
     kind, (_, *parts) = type(block), block.modules()
     known = kind.__name__ in _FAMILY and kind.__module__.startswith("transformers.")
-    own = (kind.__module__, "transformers.activations", "torch.nn.", "sophia_eval.")
     return (
         known
-        and all(type(part).__module__.startswith(own) for part in parts)
+        and all(type(part).__module__ == kind.__module__ or type(part).__name__ in _PARTS for part in parts)
         and not any("forward" in vars(part) for part in (block, *parts))
         and not any(part._forward_hooks or part._forward_pre_hooks for part in parts)
     )

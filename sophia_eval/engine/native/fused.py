@@ -3,6 +3,10 @@
 Each token is worked on alone and in a fixed order, so its bits do not depend on the rest of a pass or on the threads.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
 import numba
 import numpy as np
 import torch
@@ -23,6 +27,18 @@ from sophia_eval.reasoning.states import Array
 
 ROWS = 4  # that one reading of a table serves
 Rows = tuple[Array, int, int]  # a flat array, the place of the first row in it, and the distance between rows
+
+
+def _kept(parallel: bool = False) -> Callable[[Any], Any]:
+    """Compiled on first use, and kept on disk where there is a folder that may be written to."""
+
+    def decorate(function: Any) -> Any:
+        loop = njit(function, parallel=parallel, error_model="numpy")
+        with suppress(RuntimeError):
+            loop.enable_caching()
+        return loop
+
+    return decorate
 
 
 def use_torch_threads() -> None:
@@ -99,7 +115,7 @@ def _sum(values: Array) -> np.float32:
     return total
 
 
-@njit(parallel=True, cache=True, error_model="numpy")
+@_kept(parallel=True)
 def attend(query: Array, keys: Array, values: Array, pages: Array, places: Array, scale: float, out: Array) -> None:
     """Attention for each token, over its own sequence's pages, of LANES tokens each.
 
@@ -146,7 +162,7 @@ def attend(query: Array, keys: Array, values: Array, pages: Array, places: Array
                     out[token, start + row, at] = work[mixed + row * value_size + at] / work[totals + row]
 
 
-@njit(parallel=True, cache=True)
+@_kept(parallel=True)
 def remember(heads: Array, keys: Array, values: Array, pages: Array, slots: Array) -> None:
     """Put each token's keys and values into a `Pool`. They are the last of its `heads` [token, head, size]."""
     count, size = keys.shape[1], heads.shape[2]
@@ -159,7 +175,7 @@ def remember(heads: Array, keys: Array, values: Array, pages: Array, slots: Arra
                 values[page, head, slot, at] = as_element(values, value[at])
 
 
-@njit(cache=True, error_model="numpy")
+@_kept()
 def normalise(heads: Array, first: int, last: int, weight: Array, epsilon: float, out: Array) -> None:
     """RMSNorm of the heads [token, head, size] from `first` up to `last`. `out` may be the same array."""
     squares = np.empty_like(weight)
@@ -175,7 +191,7 @@ def normalise(heads: Array, first: int, last: int, weight: Array, epsilon: float
                 made[at] = squares[at]
 
 
-@njit(cache=True)
+@_kept()
 def add_positions(heads: Array, count: int, cos: Array, sin: Array) -> None:
     """Rotary positions, in place, on the first `count` of the heads [token, head, size]."""
     half = heads.shape[2] // 2
@@ -187,7 +203,7 @@ def add_positions(heads: Array, count: int, cos: Array, sin: Array) -> None:
                 low[at], high[at] = low[at] * across[at] - high[at] * up[at], high[at] * across[at] + low[at] * up[at]
 
 
-@njit(parallel=True, cache=True, error_model="numpy")
+@_kept(parallel=True)
 def gate(joined: Array, out: Array) -> None:
     """SiLU of the first half of each row, times its second half."""
     width = out.shape[1]
@@ -199,7 +215,7 @@ def gate(joined: Array, out: Array) -> None:
             made[at] = x * (small if x < 0 else np.float32(1)) / (np.float32(1) + small) * ups[at]
 
 
-@njit(parallel=True, cache=True, error_model="numpy")
+@_kept(parallel=True)
 def rotate_and_round(rows: Array, turn: Array, largest: int, zero: int, out: Array, scales: Array) -> None:
     """Multiply each block of LANES channels by `turn`, and round each row to whole numbers up to `largest`.
 
@@ -223,7 +239,7 @@ def rotate_and_round(rows: Array, turn: Array, largest: int, zero: int, out: Arr
             rounded[at] = np.int32(np.rint(turned[at] * inverse)) + np.int32(zero)
 
 
-@njit(parallel=True, cache=True)
+@_kept(parallel=True)
 def multiply(rows: Array, panels: Array, out: Array) -> None:
     """Rows [token, input] times 16-bit weights [panel, input, PANEL], six rows at a time, in float32.
 

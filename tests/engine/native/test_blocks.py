@@ -42,9 +42,10 @@ def test_a_fused_block_computes_as_the_models_own(kind, changes, fused):
     torch.testing.assert_close(read(model, tokens), expected, atol=1e-3, rtol=1e-3)
 
 
-def test_a_callers_hook_inside_a_block_still_runs():
+def test_a_callers_hook_or_part_inside_a_block_still_runs():
     model, tokens = tiny.model(), list(range(9))
     plain = read(model, tokens)
     model.blocks[1].mlp.register_forward_hook(lambda module, inputs, output: 0 * output)
-    assert count_fused(model) == 3
+    model.blocks[2].mlp.act_fn = torch.nn.ReLU()
+    assert count_fused(model) == 2
     assert not torch.allclose(read(model, tokens), plain, atol=0.1)

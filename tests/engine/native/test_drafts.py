@@ -15,10 +15,10 @@ from sophia_eval.steering.request import Request
 
 RECIPES = ("paper", "global", "finish", "conclude", "seal", "gguf")
 OTHERS = (
-    *(Arm("cut", "finish"), Arm("nowait"), Arm("budget", setting=30), Arm("deer"), Arm("deer", setting=0.05)),
-    Arm("sophia", "goto", target=1),
+    *(Arm("cut", "finish"), Arm("nowait"), Arm("budget", setting=30), Arm("sophia", "goto", target=1)),
     Arm("sophia", "paper", sampling=Sampling(0.3, top_p=0.9, repetition_penalty=1.1)),
 )
+TRIALS = (Arm("deer"), Arm("deer", setting=0.05))
 
 
 def every_recipe(target, embedder):
@@ -40,14 +40,18 @@ def decoded(generator, requests):
         return tiny.results(generator, requests), len(passes)
 
 
-@pytest.mark.parametrize(("kind", "pages"), [("llama", 999), ("llama", 12), ("gemma4", 999)])
-def test_drafting_changes_no_token_step_or_event_under_any_recipe(monkeypatch, kind, pages):
+@pytest.mark.parametrize(
+    ("kind", "pages", "record"), [("llama", 999, ()), ("llama", 12, (1, 3)), ("gemma4", 999, (2,))]
+)
+def test_drafting_changes_no_token_step_or_event_under_any_recipe(monkeypatch, kind, pages, record):
     words = tiny.tokenizer(phrases=[*tiny.PHRASES, *(f"{stop}\n\n" for stop in "abcdefghijklmnop")])
     target, embedder = tiny.model(kind, words=words), tiny.model(kind, seed=1, words=words)
     generator, bank = SteeredGenerator(target, embedder), every_recipe(target, embedder)
-    groups = [tuple(Arm(condition, recipe) for condition in CONDITIONS) for recipe in RECIPES] + [OTHERS]
+    groups = [tuple(Arm(condition, recipe) for condition in CONDITIONS) for recipe in RECIPES] + [
+        OTHERS if record else OTHERS + TRIALS
+    ]
     requests = [
-        Request(target.tokenizer.chat("Two? " * 8), 100, (arm,), bank, "Two?", "two", record=(1, 3))
+        Request(target.tokenizer.chat("Two? " * 8), 100, (arm,), bank, "Two?", "two", record=record)
         for arms in groups
         for arm in arms
     ]
@@ -71,7 +75,8 @@ def test_drafting_changes_no_token_step_or_event_under_any_recipe(monkeypatch, k
                 expected.pieces,
                 expected.generation,
             )
-            np.testing.assert_allclose(each.residuals.means, expected.residuals.means, atol=1e-4)
+            if record:
+                np.testing.assert_allclose(each.residuals.means, expected.residuals.means, atol=1e-4)
 
 
 def test_a_loop_takes_few_passes_and_ends_at_its_budget():
