@@ -5,8 +5,16 @@ dataset_kwargs:
 training_split: train
 test_split: test
 output_type: generate_until
-doc_to_text: "{{question}} Work it out step by step, then say yes or no."
+doc_to_text: "{{question}} Work it out, then say yes or no."
 doc_to_target: answer
+num_fewshot: 2
+fewshot_config:
+  sampler: first_n
+  samples:
+    - question: A shelf holds 2 boxes of 5 pens. Are there more than 8 pens?
+      answer: First, 2 x 5 = 10. Next, 10 is more than 8. So the answer is yes.
+    - question: A shelf holds 3 boxes of 7 pens. Are there more than 30 pens?
+      answer: First, 3 x 7 = 21. Next, 21 is less than 30. So the answer is no.
 generation_kwargs: {until: [], max_gen_toks: 96}
 filter_list:
   - name: last

@@ -1,6 +1,7 @@
 """Pools, prefixes, caps and calibration, with no model."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from sophia_eval.bank.store import HeldOut
 from sophia_eval.reasoning.states import States
 from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.reasoning.transcript import Piece
+from sophia_eval.report.leaderboard import read_entries
+from sophia_eval.report.measures import by_condition, each_step
 
 
 def pieces(count, size=10):
@@ -201,9 +204,22 @@ def test_the_gentlest_alpha_that_ends_as_many_as_any(ended, collapses, alpha):
     assert calibration.gentlest_that_ends(replay, None, (1, 2, 3))["alpha"] == alpha
 
 
-@pytest.mark.parametrize("model", ["SmolLM2-1.7B-Instruct", "SmolLM3-3B"])
-def test_a_shipped_default_did_no_harm_on_whole_responses(model):
-    fitted = Shelf(None, model)["gsm8k"].recipes["paper"]
+@pytest.mark.parametrize("recipe", ["paper", "conclude", "seal"])
+def test_the_thinking_models_defaults_did_no_harm_on_test_questions(recipe):
+    """Its bank was given its alphas, so the committed records stand in for a calibration."""
+    alpha = Shelf(None, "SmolLM3-3B")["gsm8k"].recipes[recipe].alpha
+    steps = each_step(list(read_entries(Path(__file__).parents[2] / "leaderboards").values()))
+    run = next(each for each in steps if "3B" in each.settings.model.name and each.settings.recipe == recipe)
+    greedy, steered = (
+        [Outcome(each.correct, each.truncated, each.truncated, each.tokens) for each in by_condition(run.answers)[name]]
+        for name in ("greedy", "sophia")
+    )
+    assert (run.settings.alpha, Trial(alpha, greedy, steered).harms) == (alpha, [])
+    assert len(steered) >= calibration.FEWEST_RESPONSES
+
+
+def test_a_shipped_default_did_no_harm_on_whole_responses():
+    fitted = Shelf(None, "SmolLM2-1.7B-Instruct")["gsm8k"].recipes["paper"]
     ladder = fitted.summary["calibration"]["ladder"]
     assert ladder[str(fitted.alpha)]["collapsed"] <= ladder["greedy"]["collapsed"]
     assert fitted.summary["calibration"]["responses"] >= calibration.FEWEST_RESPONSES

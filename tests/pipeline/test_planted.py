@@ -136,6 +136,5 @@ def test_the_gate_waits_for_min_dwell_and_steers_one_step(planted, min_dwell, le
     steering = Steering("goto", target=planted.state["c"], min_dwell=min_dwell)
     [made] = planted.generator.generate(["Why?"], "starter", planted.bank, steering=steering, max_tokens=34)
     assert "".join(made.text[step.end - 2] for step in made.steps) == letters
-    assert [(step.state, step.steered) for step in made.steps] == [
-        (planted.state[letter], letter == "c") for letter in letters
-    ]
+    assert [step.state for step in made.steps] == [*(planted.state[letter] for letter in letters[:-1]), None]
+    assert [step.steered for step in made.steps] == [letter == "c" for letter in letters]

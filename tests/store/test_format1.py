@@ -84,10 +84,10 @@ def test_a_run_opens_and_its_bank_gives_the_same_responses_again(cli, tmp_path, 
     assert cli("run", *MODELS, "--bank", OLD / "bank", "--recipe", recipe, *arguments, "--out", tmp_path).code == 0
     new = Run.load(tmp_path)
     expected = stored(f"run-{recipe}", "results.json")["answers"]
-    for step in (
-        step for each in expected if each["condition"] in ("penalty", "nowait") for step in each["generation"]["steps"]
-    ):
-        step["state"] = None  # the embedder no longer reads for arms that have no gate
+    for each in expected:  # the embedder now reads only what a gate can use
+        steps, gated = each["generation"]["steps"], each["condition"] not in ("penalty", "nowait")
+        for step in steps[-1:] if gated else steps:
+            step["state"] = None
     assert holds(asdict(new)["answers"], expected)
     assert new.replays == old.replays
     assert cli("check", tmp_path, "--baseline", OLD / f"run-{recipe}").code == 3  # comparable, though small
