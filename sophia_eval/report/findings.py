@@ -14,7 +14,7 @@ def findings(runs: Sequence[Scores]) -> list[str]:
     return found + list(map(_of_hit_rate, steps, labels(steps)))
 
 
-def against_greedy(method: Method, greedy: Method) -> str:
+def against_greedy(method: Method, greedy: Method, called: str) -> str:
     saved, low, high = method.saved(greedy)
     if low > 0:
         tokens = f"takes {saved:.0%} fewer tokens than greedy ({low:.0%} to {high:.0%})"
@@ -22,7 +22,7 @@ def against_greedy(method: Method, greedy: Method) -> str:
         tokens = f"takes {-saved:.0%} more tokens than greedy ({-high:.0%} to {-low:.0%})"
     else:
         tokens = f"does not clearly change the tokens ({-saved:+.0%}, between {-high:+.0%} and {-low:+.0%})"
-    return f"{method.name} {tokens}, and {_change(method.measure('acc', greedy), 'accuracy')}"
+    return f"{called} {tokens}, and {_change(method.measure('acc', greedy), 'accuracy')}"
 
 
 def listed(methods: Sequence[Method]) -> str:
@@ -47,7 +47,7 @@ def _of_answers(standing: Standing) -> str:
         best = standing.ranked()[0]
         return f"{where}, {best.name} gets {best.accuracy.value:.1%} right, in {best.tokens.value:.0f} tokens each."
     best = (steered or others)[0]
-    first = f"{where}, {against_greedy(best, greedy)}."
+    first = f"{where}, {against_greedy(best, greedy, best.name)}."
     if len(steered) > 1:
         first = f"{first[:-1]}: the best of {len(steered)} settings, chosen on these same questions."
     if stronger := standing.beaten_by(best):

@@ -23,7 +23,6 @@ WEB_PAGE = "index.html"
 FIGURE = "accuracy.svg"
 _MARK = "<!-- Generated from the records by `sophia-eval leaderboard`. -->\n"
 _COLUMNS = ["Method", "Accuracy %", "Minus greedy", "Tokens", "Tokens saved %", "Cut off %", "Clearly beaten by"]
-_HARDLY_EVER = 0.15  # accuracy
 _HOW_TO_READ = (
     "Within a table, every method has the same questions and budget. Methods that are at most one point less accurate "
     "than greedy come first, by their tokens, and the others follow by accuracy. A recipe's name alone means steering "
@@ -67,37 +66,51 @@ def generated(entries: Mapping[str, Scores]) -> dict[str, bytes]:
         figure.set_gid(figure_id(entries))
         figures[FIGURE] = render(figure, "svg")
     front = {
-        "summary": [_summary(each) for each in main if each.greedy],
+        "headline": _headline(main[0]) if main else None,
+        "summary": _summary(main),
         "how_to_read": _HOW_TO_READ,
         "rankings": list(map(_ranking, found)),
         "hit_rates": list(_hit_rates(list(entries.values()))),
         "entries": {name: f"{quote(name)}/{PAGE}" for name in entries},
     }
     pages = {f"{name}/{PAGE}": entry_page(name, scores) for name, scores in entries.items()}
-    pages[PAGE] = page("leaderboard.md", figure=FIGURE if figures else None, markdown=markdown, **front)
+    pages[PAGE] = page("leaderboard.md", figure=FIGURE, markdown=markdown, **front)
     pages[WEB_PAGE] = page("leaderboard.html", figure=embedded(figures[FIGURE]) if figures else None, **front)
     return figures | {name: (_MARK + text).encode() for name, text in pages.items()}
 
 
-def _summary(standing: Standing) -> str:
-    where, greedy, best = f"{' on '.join(standing.subject)} ({standing.terms})", standing.greedy, standing.winner()
+def _headline(standing: Standing) -> str:
+    where, greedy, best = f"With {' on '.join(standing.subject)} ({standing.terms})", standing.greedy, standing.winner()
     if not (greedy and best):
-        return f"{where}: no method that keeps greedy's accuracy clearly saves tokens."
-    weak = " Greedy is hardly ever right here." * (greedy.accuracy.value < _HARDLY_EVER)
-    return f"{where}: {against_greedy(best, greedy)}.{weak}"
+        return f"{where}, no method that keeps greedy's accuracy clearly saves tokens."
+    return f"{where}, the best method is {best.name}: {against_greedy(best, greedy, 'it')}."
+
+
+def _summary(found: Sequence[Standing]) -> Table:
+    def row(standing: Standing) -> list[str]:
+        greedy, best = standing.greedy, standing.winner()
+        shares = (show(each.accuracy if each else None, interval=False) for each in (best, greedy))
+        return [*standing.subject, best.name if best else "none", _saved(best, greedy), *shares]
+
+    columns = ["Model", "Dataset", "Best method", "Tokens saved %", "Accuracy %", "Greedy's accuracy %"]
+    note = "The best takes the fewest tokens, of those that keep greedy's accuracy and clearly save some."
+    return Table("Which method wins", columns, list(map(row, found)), note)
+
+
+def _saved(method: Method | None, greedy: Method | None) -> str:
+    return "{} [{}, {}]".format(*(round(100 * each) for each in method.saved(greedy))) if method and greedy else MISSING
 
 
 def _ranking(standing: Standing) -> Table:
     def row(method: Method) -> list[str]:
         greedy = None if method is standing.greedy else standing.greedy
-        saved = [round(100 * each) for each in method.saved(greedy)] if greedy else None
         stronger = standing.beaten_by(method)
         return [
             method.name,
             show(method.accuracy, interval=False),
             show(method.measure("acc", greedy) if greedy else None),
             show(method.tokens, interval=False),
-            "{} [{}, {}]".format(*saved) if saved else MISSING,
+            _saved(method, greedy),
             show(method.measure("truncated"), interval=False),
             f"{stronger[0].name} and {len(stronger) - 1} more" if stronger[3:] else listed(stronger),
         ]

@@ -68,7 +68,11 @@ class Standing:
     def terms(self) -> str:
         """What tells it from another of the same subject."""
         settings = self.runs[0].settings
-        parts = [f"{self.questions} questions", f"{settings.max_tokens} tokens", settings.dtype]
+        parts = [
+            f"{self.questions} questions",
+            f"{settings.max_tokens} tokens",
+            *[settings.dtype] * (not settings.quantize),
+        ]
         if settings.sampling and (temperature := settings.sampling.get("temperature")):
             parts.append(f"{settings.samples} sampled at temperature {temperature}, so greedy means unsteered")
         return ", ".join(parts)

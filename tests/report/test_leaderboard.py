@@ -99,7 +99,7 @@ def test_paired_entries_share_a_table_and_the_thinking_model_leads():
         ("maker/model", 6),
     ]
     page = leaderboard.generated(dict(zip("abcd", runs, strict=True)))["README.md"].decode()
-    assert "- maker/model on gsm8k (100 questions, 200 tokens, float32): paper takes 44% fewer tokens" in page
+    assert "With thinker on gsm8k (100 questions, 100 tokens, float32), the best method is paper: it takes 44%" in page
     assert found[2].winner().name == "finish"
 
 
