@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sophia_eval.bank.recipes import Signal, find_recipe
 from sophia_eval.bank.shelf import Shelf
+from sophia_eval.bank.store import Bank, Fitted
 from sophia_eval.engine.generator import SteeredGenerator, Steering
 from sophia_eval.engine.load import LoadOptions, load, load_tokenizer
 from sophia_eval.engine.model import Model
@@ -118,6 +119,13 @@ def _vllm(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Wor
     ]
 
 
+def _idle(bank: Bank) -> Bank:
+    """`finish` and `conclude` do all their work, with a push too weak to change the text, and never close it."""
+    finish = replace(bank.recipes["finish"], alpha=1e-12)
+    recipes = {"finish": finish, "conclude": Fitted(finish.alpha, {"conclude": finish.vectors["finish"]})}
+    return replace(bank, recipes=recipes, rules=replace(bank.rules, plain_cap=2**20, fewest_distinct=0))
+
+
 def _ours(
     model: Model, questions: list[str], conditions: list[str], recipe: str, size: int | None, options: Namespace
 ) -> Work:
@@ -126,6 +134,7 @@ def _ours(
     generator, bank = SteeredGenerator(model, embedder, size, options.compile), None
     if conditions != ["greedy"]:
         bank = random_bank(model, embedder) if embedder else Shelf(options.bank, model.name)["gsm8k"]
+        bank = _idle(bank) if options.idle else bank
     arms = tuple(Steering(recipe).arm(condition, bank) for condition in conditions)
     if bank and Signal.FEATURE in find_recipe(recipe).signals:
         generator.embedder(bank)

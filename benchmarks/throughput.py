@@ -118,6 +118,7 @@ def main() -> None:
     )
     parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--bank", help="default: the one that ships")
+    parser.add_argument("--idle", action="store_true", help="steer finish and conclude so that the text stays greedy's")
     parser.add_argument("--random", choices=SHAPES, help="random weights of this shape, and fixed output lengths")
     parser.add_argument("--questions", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=256)
