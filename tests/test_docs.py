@@ -56,6 +56,7 @@ def test_the_walk_through_runs_as_written(tmp_path):
     )
     assert done.returncode == 0, done.stderr[-2000:]
     assert "Steering check: pass" in done.stdout
+    assert any(each.generation.steered_tokens for each in Run.load(folder / "out" / "sweep").answers)
     assert (folder / "out" / "sweep.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,5 +1,7 @@
 """`conclude`, `seal` and the published early exits, with no model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import wordy
@@ -7,16 +9,18 @@ from wordy import recite
 
 from sophia_eval.bank.store import Fitted
 from sophia_eval.errors import SophiaError
+from sophia_eval.reasoning.thinking import Delimiters
 from sophia_eval.steering.arms import Arm
 from sophia_eval.steering.conditions import parse_condition
 from sophia_eval.steering.controller import Policy
 from sophia_eval.steering.exits import DEER_CUE
 
+THINK = Delimiters("[THINK]", "[/THINK]")
 VECTOR = np.array([[3.0, 0, 0], [0, 4.0, 0]])
 # The probe takes a piece with a lone "b" for a settled answer.
 BANK = wordy.bank(
     recipes={
-        "conclude": Fitted(0.1, {"conclude": VECTOR}, {"settled": np.eye(3)[1]}, {"bias": 0.0, "threshold": 0.5}),
+        "conclude": Fitted(0.1, {"conclude": VECTOR}, {"settled": np.eye(3)[1]}, {"bias": -0.1, "threshold": 0.5}),
         "seal": Fitted(2.0, {"seal": VECTOR}, settings={"layer": 2}),
     }
 )
@@ -26,13 +30,28 @@ def count(text):
     return len(wordy.Words().encode(text))
 
 
+def probing(bias):
+    """Thinking's first working is six tokens here, and the threshold is 0.5."""
+    fitted = BANK.recipes["conclude"]
+    recipes = {"conclude": replace(fitted, settings=fitted.settings | {"bias": bias})}
+    return replace(BANK, recipes=recipes, rules=replace(BANK.rules, thinking_piece=12), delimiters=THINK)
+
+
 @pytest.mark.parametrize("condition", ["random", "negative", "sophia"])
-def test_conclude_pushes_from_the_start_and_closes_at_the_marker_after_a_settled_step(condition):
-    made, patched, _ = recite("[THINK]a. Wait b. Wait no It is\n7", Arm(condition, "conclude"), bank=BANK)
-    assert (made.text, made.answer) == ("[THINK]a. Wait b.\n[/THINK] It is\n7", "It is\n7")
-    assert patched == "THINK]a. Wait b. Wait no"
+def test_conclude_pushes_after_the_first_working_and_closes_at_the_marker_after_a_settled_step(condition):
+    text = "[THINK]a. Wait a. Wait b. Wait no It is\n7"
+    made, patched, _ = recite(text, Arm(condition, "conclude"), bank=probing(-0.1))
+    assert (made.text, made.answer) == ("[THINK]a. Wait a. Wait b.\n[/THINK] It is\n7", "It is\n7")
+    assert patched == ". Wait no"
+    assert [step.steered for step in made.steps] == [False, False, True]
     assert made.tokens == count(made.text) + count(" Wait no") + 1
     assert not made.steps[-1].concludes
+
+
+@pytest.mark.parametrize(("bias", "steps"), [(-0.4, 1), (-0.6, 2), (-1.1, 3)])
+def test_conclude_closes_a_first_working_at_its_threshold_and_later_steps_at_even_odds(bias, steps):
+    made, _, _ = recite("[THINK]b. Wait b. Wait b[/THINK]7", Arm("sophia", "conclude"), bank=probing(bias))
+    assert len(made.steps) == steps
 
 
 def test_conclude_leaves_thinking_that_ends_by_itself_and_greedy_alone():

@@ -45,7 +45,7 @@ def choose_the_gpus_runner():
 
 def tiny_requests(generator, embedder, thorough):
     bank, rng = tiny.bank(generator.model, embedder), np.random.default_rng(1)
-    probe = {"settled": rng.standard_normal(tiny.WIDTH)}, {"bias": 0.0, "threshold": 0.5}
+    probe = {"settled": rng.standard_normal(tiny.WIDTH)}, {"bias": -0.5, "threshold": 0.5}
     others = {
         "conclude": Fitted(0.3, {"conclude": rng.standard_normal((2, tiny.WIDTH))}, *probe),
         "gguf": Fitted(1.0, {"gguf": rng.standard_normal((2, tiny.WIDTH))}),

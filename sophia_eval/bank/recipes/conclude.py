@@ -1,4 +1,4 @@
-"""`conclude`: push all of the thinking towards the manner of a last step, and close it once the answer has settled."""
+"""`conclude`: push later thinking towards the manner of a last step, and close it once the answer has settled."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -64,7 +64,6 @@ class Conclude(BaseRecipe):
 
     name = "conclude"
     signals = (Signal.PROBE,)
-    starts_open = True
     goal = "with which the model itself ends its reasoning"
 
     @classmethod
@@ -88,7 +87,7 @@ class Conclude(BaseRecipe):
     def describe(cls, fitted: Fitted) -> str:
         if not fitted.settings:
             return f"{super().describe(fitted)} Too few traces are right for a probe, so it closes only overruns."
-        return f"{super().describe(fitted)} It closes thinking at log-odds of {fitted.settings['threshold']:.2f}."
+        return f"{super().describe(fitted)} It closes first workings at log-odds of {fitted.settings['threshold']:.2f}."
 
     def read(self, piece: Piece, step: str, signals: Mapping[Signal, Array], memory: list[Any]) -> Reading:
         """The score is how far the probe is past its threshold."""
@@ -98,11 +97,17 @@ class Conclude(BaseRecipe):
         return Reading(score=odds - settings["threshold"])
 
     def fires(self, history: History, open: bool) -> bool:
-        return True
+        return self._past_first_working(history) or self.act(history).close
 
     def act(self, history: History) -> Action:
-        settled = bool(history.pieces) and history.pieces[-1].closes and history.scores[-1] >= 0
+        """The threshold guards the first working. After that, even odds are enough."""
+        slack = self.fitted.settings.get("threshold", 0.0) if self._past_first_working(history) else 0.0
+        settled = history.pieces[-1].closes and history.scores[-1] + slack >= 0
         return Action(close=settled or history.overran)
+
+    def _past_first_working(self, history: History) -> bool:
+        """Half a piece. A push before that makes the model commit to its first reading of the question."""
+        return history.pieces[-1].end >= self.bank.rules.piece(thinking=bool(self.bank.delimiters)) // 2
 
     def direction(self, state: int | None) -> Array | None:
         return self.fitted.vectors.get("conclude")

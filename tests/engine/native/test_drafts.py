@@ -24,7 +24,7 @@ TRIALS = (Arm("deer"), Arm("deer", setting=0.05))
 def every_recipe(target, embedder):
     bank, rng = tiny.bank(target, embedder), np.random.default_rng(1)
     vector = rng.standard_normal((2, tiny.WIDTH))
-    probe = {"settled": rng.standard_normal(tiny.WIDTH)}, {"bias": 0.0, "threshold": 0.5}
+    probe = {"settled": rng.standard_normal(tiny.WIDTH)}, {"bias": -0.5, "threshold": 0.5}
     others = {
         "conclude": Fitted(0.1, {"conclude": vector}, *probe),
         "seal": Fitted(3.0, {"seal": vector}, settings={"layer": 2}),
