@@ -1,6 +1,6 @@
 """The false-alarm rate of `check` and its power, by resampling a real record.
 
-python benchmarks/check_power.py RECORD SAMPLES...
+python benchmarks/check_power.py RECORD RECIPE SAMPLES...
 
 Each trial draws a baseline of that many questions and prefixes from the record, and a run to check against it:
 - with noise, a share of the run's samples take the outcomes of others, so the run is as good but not the same;
@@ -16,7 +16,7 @@ import numpy as np
 from tabulate import tabulate
 
 from sophia_eval.report import regression
-from sophia_eval.report.measures import by_condition
+from sophia_eval.report.measures import by_condition, each_step
 from sophia_eval.stats import share as proportion
 from sophia_eval.store.records import Scores
 
@@ -53,8 +53,9 @@ def trial(record, count, kind, share, rng):
     return regression.outcome(findings)[1] == 1, tokens.run / tokens.baseline - 1
 
 
-def main(folder, counts):
-    record, rng, rows = Scores.load(folder), np.random.default_rng(0), []
+def main(folder, recipe, counts):
+    [record] = [each for each in each_step([Scores.load(folder)]) if each.settings.recipe == recipe]
+    rng, rows = np.random.default_rng(0), []
     for kind, share in CASES:
         cells, rises = [], []
         for count in counts:
@@ -68,4 +69,4 @@ def main(folder, counts):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), [int(count) for count in sys.argv[2:]])
+    main(Path(sys.argv[1]), sys.argv[2], [int(count) for count in sys.argv[3:]])
