@@ -16,7 +16,7 @@ from sophia_eval.reasoning.states import Array, Scale
 from sophia_eval.reasoning.transcript import Piece
 
 LADDER = (0.0125, 0.02, 0.03, 0.04)
-EARLY = 0.1  # the share of right development traces that may be closed before they have stated their answer
+EARLY = 0.1  # the share of right development traces that may pass the threshold before they have stated their answer
 _SUPPORT = 5  # traces, for the direction and for each side of the probe
 _PROBE_FREEDOM = 0.001  # scikit-learn's C: there are more dimensions than steps
 
@@ -54,7 +54,7 @@ def fit_probe(traces: Sequence[Observed]) -> tuple[Array, float] | None:
 
 
 def lowest_threshold(traces: Sequence[Observed], slope: Array, bias: float) -> float:
-    """In log-odds, and never below even: one that closes at most the share `EARLY` of these traces too early."""
+    """In log-odds, and never below even: one that at most the share `EARLY` of these traces pass too early."""
     peaks = sorted(max(probes[~settled] @ slope + bias, default=-np.inf) for probes, settled in map(markers, traces))
     return max(float(peaks[-1 - int(len(peaks) * EARLY)]) + 1e-4, 0.0)
 
@@ -87,7 +87,7 @@ class Conclude(BaseRecipe):
     def describe(cls, fitted: Fitted) -> str:
         if not fitted.settings:
             return f"{super().describe(fitted)} Too few traces are right for a probe, so it closes only overruns."
-        return f"{super().describe(fitted)} It closes first workings at log-odds of {fitted.settings['threshold']:.2f}."
+        return f"{super().describe(fitted)} Its threshold for early markers is {fitted.settings['threshold']:.2f}."
 
     def read(self, piece: Piece, step: str, signals: Mapping[Signal, Array], memory: list[Any]) -> Reading:
         """The score is how far the probe is past its threshold."""
@@ -100,14 +100,15 @@ class Conclude(BaseRecipe):
         return self._past_first_working(history) or self.act(history).close
 
     def act(self, history: History) -> Action:
-        """The threshold guards the first working. After that, even odds are enough."""
+        """A marker within the first working must pass the threshold. After that, even odds are enough."""
         slack = self.fitted.settings.get("threshold", 0.0) if self._past_first_working(history) else 0.0
-        settled = history.pieces[-1].closes and history.scores[-1] + slack >= 0
+        settled = bool(history.pieces) and history.pieces[-1].closes and history.scores[-1] + slack >= 0
         return Action(close=settled or history.overran)
 
     def _past_first_working(self, history: History) -> bool:
         """Half a piece. A push before that makes the model commit to its first reading of the question."""
-        return history.pieces[-1].end >= self.bank.rules.piece(thinking=bool(self.bank.delimiters)) // 2
+        length = self.bank.rules.piece(thinking=bool(self.bank.delimiters)) // 2
+        return bool(history.pieces) and history.pieces[-1].end >= length
 
     def direction(self, state: int | None) -> Array | None:
         return self.fitted.vectors.get("conclude")
