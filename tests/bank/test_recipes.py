@@ -204,11 +204,11 @@ def test_the_gentlest_alpha_that_ends_as_many_as_any(ended, collapses, alpha):
     assert calibration.gentlest_that_ends(replay, None, (1, 2, 3))["alpha"] == alpha
 
 
-@pytest.mark.parametrize("recipe", ["paper", "seal"])
+@pytest.mark.parametrize("recipe", ["paper", "conclude"])
 def test_the_thinking_models_defaults_did_no_harm_on_test_questions(recipe):
     """Its bank was given its alphas, so the committed records stand in for a calibration.
 
-    `conclude` would not pass: docs/results.md has what it costs in accuracy.
+    `seal` is a rival at its authors' strength, and would not pass: it leaves three more responses cut off than greedy.
     """
     alpha = Shelf(None, "SmolLM3-3B")["gsm8k"].recipes[recipe].alpha
     steps = each_step(list(read_entries(Path(__file__).parents[2] / "leaderboards").values()))
