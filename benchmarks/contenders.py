@@ -120,7 +120,7 @@ def _vllm(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Wor
 
 
 def _idle(bank: Bank) -> Bank:
-    """`finish` and `conclude` do all their work, with a push too weak to change the text, and never close it."""
+    """Both recipes pool and patch, too weakly to change the text. `conclude` gets no probe, and never closes."""
     finish = replace(bank.recipes["finish"], alpha=1e-12)
     recipes = {"finish": finish, "conclude": Fitted(finish.alpha, {"conclude": finish.vectors["finish"]})}
     return replace(bank, recipes=recipes, rules=replace(bank.rules, plain_cap=2**20, fewest_distinct=0))
