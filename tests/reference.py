@@ -71,46 +71,44 @@ def _repeats(bank, residuals, cuts):
 
 def steer(target, embedder, bank, request, recipe, sign):
     """The tokens of a response, how many were steered, and how many times a step overran."""
-    generated, offsets, vector, closed, cuts, overruns = [], {}, None, 0, [0], 0
+    decode, head = target.tokenizer.decode, len(request.prompt)
+    generated, offsets, vector, cuts, overruns, spent, steered = [], {}, None, [0], 0, 0, 0
+    steps, start, reopened = [], 0, False  # the closed steps, and where the open one starts in the text
     while True:
         logits, outputs = block_outputs(target, request.prompt + generated, offsets)
         generated.append(int(logits[-1].argmax()))
-        if generated[-1] in target.end_tokens or len(generated) == request.max_tokens:
-            return generated, len(offsets), overruns
-        text = target.tokenizer.decode(generated)
-        whole = (
-            text
-            if not text.endswith("\ufffd")
-            else next(
-                each
-                for size in range(len(generated), -1, -1)
-                if not (each := target.tokenizer.decode(generated[:size])).endswith("\ufffd")
-            )
+        spent += 1
+        if generated[-1] in target.end_tokens or spent == request.max_tokens:
+            return generated, steered, overruns
+        whole = next(
+            text for size in range(len(generated), -1, -1) if not (text := decode(generated[:size])).endswith("\ufffd")
         )
-        spans = segment(whole, bank.rules, thinking=False)
+        opening = re.match(r"[\W_]*" if reopened else "", whole[start:]).end() + start
         ended = []
-        for start, _ in spans[closed + 1 :]:  # a piece ends before the token that holds the marker's first letter
-            letter = start + whole[start:].startswith(" ")
-            ended.append(
-                (
-                    next(
-                        at for at in range(len(generated)) if len(target.tokenizer.decode(generated[: at + 1])) > letter
-                    ),
-                    True,
-                )
-            )
-        if _overran(generated, [cuts[-1], *(token for token, _ in ended)][-1], whole, bank.rules):
-            ended.append((len(generated) - 1, False))
-        for token, closes in ended:
+        for at, _ in segment(whole[opening:], bank.rules, thinking=False)[1:]:
+            letter = opening + at + whole[opening + at :].startswith(" ")
+            # A piece ends before the token that holds the marker's first letter.
+            token = next(size for size in range(len(generated)) if len(decode(generated[: size + 1])) > letter)
+            ended.append((token, whole[start : opening + at]))
+            start, reopened = opening + at, False
+        if _overran(generated, [cuts[-1], *(token for token, _ in ended)][-1], whole[opening:], bank.rules):
+            ended.append((len(generated) - 1, None))
+        before = vector
+        for token, step in ended:
             cuts.append(max(token, cuts[-1]))
-            closed, overruns = closed + closes, overruns + (not closes)
+            steps += [] if step is None else [step]
+            overruns += step is None
             if recipe == "paper":
-                steps = [whole[start:end] for start, end in spans[:closed]]
-                vector = _paper(bank, embedder, request.question, steps) if closes else None
+                vector = None if step is None else _paper(bank, embedder, request.question, steps)
             else:
-                repeats = _repeats(bank, outputs[bank.layers[0] - 1][len(request.prompt) :], cuts)
-                vector = "finish" if repeats or (vector and closes) else None
+                repeats = _repeats(bank, outputs[bank.layers[0] - 1][head:], cuts)
+                vector = "finish" if repeats or (vector and step is not None) else None
+        if recipe == "paper" and vector and vector != before and cuts[-1] > cuts[-2]:  # the marker is taken back
+            del generated[cuts[-1] :]
+            offsets = {at: each for at, each in offsets.items() if at < head + len(generated)}
+            start, reopened = len(decode(generated)), True
         if vector:
             directions = zip(bank.layers, torch.from_numpy(bank.vectors[vector]), strict=True)
             alpha = sign * bank.recipes[recipe].alpha
-            offsets[len(request.prompt) + len(generated) - 1] = {layer: alpha * v / v.norm() for layer, v in directions}
+            offsets[head + len(generated) - 1] = {layer: alpha * v / v.norm() for layer, v in directions}
+            steered += 1

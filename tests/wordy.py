@@ -1,6 +1,7 @@
 """A tokenizer whose tokens are words, and a loop that drives a rollout with it. Neither needs a model or torch."""
 
 import re
+from collections import deque
 
 import numpy as np
 
@@ -53,10 +54,12 @@ def vector(text):
     return np.eye(3)[LETTERS.index((re.findall(r"\b[abc]\b", text) or "c")[0])]
 
 
-def recite(text, arm, prompt="?", max_tokens=200, delimiters=None, words=None, probability=1.0, **options):
+def recite(
+    text, arm, prompt="?", max_tokens=200, delimiters=None, words=None, probability=1.0, instead=None, **options
+):
     """The response of a model that writes `text` come what may, and the tokens that it chose patched or under a ban."""
     words = words or Words(delimiters)
-    script = iter([*words.encode(text), END])
+    script = deque([*words.encode(text), END])
     request = Request(words.encode(prompt), max_tokens, (arm,), **{"bank": bank()} | options)
     rollout, patched, banned, decision = Rollout(0, request, Setup(words, frozenset([END]), 999)), [], [], None
 
@@ -64,14 +67,22 @@ def recite(text, arm, prompt="?", max_tokens=200, delimiters=None, words=None, p
         ends = [0, *(piece.end for piece in rollout.pieces)]
         return {need: vector(need.text or words.decode(rollout.tokens[ends[need.piece] : need.end])) for need in needs}
 
+    def apply(decision):
+        if decision.takes_back and instead:
+            script.clear()
+            script.extend([*words.encode(instead), END])
+        elif decision.takes_back:  # it writes the same marker again
+            script.extendleft(reversed(rollout.tokens[rollout.pieces[-1].end :]))
+        return rollout.apply(decision)
+
     if rollout.replaying:
         [decision] = rollout.decide(signals(rollout.needs()))
-        rollout.apply(decision)
+        apply(decision)
     while not rollout.ending:
-        token = rollout.forced[0] if rollout.forced else next(script)
+        token = rollout.forced[0] if rollout.forced else script.popleft()
         patched += [token] * bool(decision and decision.patch)
         banned += [token] * bool(rollout.draws()[0].banned)
         [decision] = rollout.decide(signals(rollout.push(token, probability)))
-        if needs := rollout.apply(decision):
+        if needs := apply(decision):
             rollout.decide(signals(needs))
     return rollout.results()[0].generation, words.decode(patched), words.decode(banned)

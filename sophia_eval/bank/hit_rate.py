@@ -13,6 +13,8 @@ from sophia_eval.errors import SophiaError
 from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.problems.questions import QuestionIndex
 from sophia_eval.reasoning.generation import Generation
+from sophia_eval.reasoning.steps import opens_with_doubt
+from sophia_eval.store.runs import ReplayedStep
 from sophia_eval.store.traces import TraceSet
 
 logger = logging.getLogger(__name__)
@@ -59,11 +61,18 @@ def replayable(
     return [prefix if prefix.question is not None else replace(prefix, question=question(prefix)) for prefix in chosen]
 
 
-def outcome(recipe: BaseRecipe, step: int, state: int | None, made: Generation) -> tuple[bool, bool] | None:
-    """Whether the replayed step is a hit, and whether it overran. None if the gate did not fire."""
-    found = made.steps[min(step, len(made.steps) - 1)]
-    overran = found.overran or made.truncated
-    return (not overran and recipe.hit(state, found), overran) if found.fired or step >= len(made.steps) else None
+def outcome(recipe: BaseRecipe, prefix: Prefix, made: Generation, arm: str = "") -> ReplayedStep | None:
+    """What became of the step after a prefix. None if the gate did not fire."""
+    step = made.steps[min(prefix.step, len(made.steps) - 1)]
+    if not (step.fired or prefix.step >= len(made.steps)):
+        return None
+    text = made.text[step.start : step.end] if prefix.step < len(made.steps) else ""
+    overran = step.overran or made.truncated
+    if not text.strip():  # the model ended its reasoning, where it could have opened a step
+        step = replace(step, state=None, tokens=0)
+    hit = not overran and recipe.hit(prefix.state, step)
+    who = arm, prefix.question_hash, prefix.step, prefix.state
+    return ReplayedStep(*who, hit, overran, text, None if overran else step.state, opens_with_doubt(text), step.tokens)
 
 
 def _with_text(bank: Bank, folder: str | Path | None, encode: Encode | None) -> list[HeldOut]:

@@ -1,9 +1,9 @@
-"""Hit-rate prefixes: the markers in held-out responses at which a recipe's own gate fires."""
+"""Hit-rate prefixes: the markers in a bank's responses at which a recipe's own gate fires."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from sophia_eval.bank.recipes import BaseRecipe, History, Signal
+from sophia_eval.bank.recipes import BaseRecipe, History, Signal, Unsupported
 from sophia_eval.bank.splits import Observed
 from sophia_eval.bank.store import HeldOut, Prefix, Reading
 from sophia_eval.hashing import digest
@@ -13,15 +13,20 @@ from sophia_eval.store.shards import interleave
 
 def read_trace(recipe: BaseRecipe, trace: Observed) -> list[Reading]:
     """What the recipe would have read in each piece while the trace was decoded."""
+    return [reading for reading, _ in read_and_remember(recipe, trace)]
+
+
+def read_and_remember(recipe: BaseRecipe, trace: Observed) -> Iterator[tuple[Reading, bool]]:
+    """With each reading, whether the recipe's memory then holds anything of a step that has closed."""
     features = trace.features() if Signal.FEATURE in recipe.reads else None
     probes = trace.probes() if Signal.PROBE in recipe.reads else None
-    readings, memory = [], History().memory
+    memory = History().memory
     for at, piece in enumerate(trace.pieces):
         signals = {} if probes is None else {Signal.PROBE: probes[at]}
         if features is not None and piece.closes:
             signals[Signal.FEATURE] = features[piece.step]
-        readings.append(recipe.read(piece, trace.steps[piece.step] * piece.closes, signals, memory))
-    return readings
+        reading = recipe.read(piece, trace.steps[piece.step] * piece.closes, signals, memory)
+        yield reading, piece.closes and bool(memory)
 
 
 def firings(
@@ -44,19 +49,26 @@ def choose(recipe: BaseRecipe, held_out: Sequence[HeldOut], most: int | None = N
     if stored is not None:
         found = [prefix for prefix in stored if recipe.direction(prefix.state) is not None]
     else:
-        found = [
-            Prefix(
-                each.split, each.index, each.key, piece.step + 1, state, each.tokens[: piece.known_at], each.question
-            )
-            for each, readings in zip(held_out, recipe.fitted.readings, strict=True)
-            for piece, state in firings(recipe, each.pieces, readings)
-            if piece.closes
-        ]
+        read = zip(held_out, recipe.fitted.readings, strict=True)
+        found = [prefix for each, readings in read if readings for prefix in _prefixes(recipe, each, readings)]
     groups = [[prefix for prefix in found if prefix.state == state] for state in recipe.possible_states]
     if stored is None:
         count = bank.settings["prefixes"] * (1 if recipe.states else 2)
         groups = [_spread(group, bank.seed)[:count] for group in groups]
     return interleave([group[:most] for group in groups])
+
+
+def _prefixes(recipe: BaseRecipe, response: HeldOut, readings: tuple[Reading, ...]) -> Iterator[Prefix]:
+    try:
+        blind = type(recipe)(recipe.bank.blind_to(response.key), recipe.target, recipe.min_dwell)
+    except Unsupported:  # its vectors are not among those that were cross-fitted
+        return
+    places = {piece: at + 1 for at, piece in enumerate(response.pieces)}
+    for piece, state in firings(blind, response.pieces, readings):
+        if piece.closes:
+            known = () if recipe.fitted.remembers else readings[: places[piece]]
+            who = response.split, response.index, response.key
+            yield Prefix(*who, piece.step + 1, state, response.tokens[: piece.known_at], response.question, known)
 
 
 def fires_at_all_prefixes(recipe: BaseRecipe) -> bool:

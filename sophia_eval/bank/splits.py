@@ -12,6 +12,7 @@ from sophia_eval.reasoning.steps import StepRules, repeats
 from sophia_eval.reasoning.transcript import Piece
 
 ROLES = ("fit", "development", "held_out")
+ENOUGH_CORRECT = 10
 _WITHIN_CAP = 0.99  # the share of traces whose sound steps must all fit the cap
 
 
@@ -30,6 +31,7 @@ class Observed:
     features: Callable[[], Array]  # [step, embedder's width]: Eq. 4, for a recipe that reads Signal.FEATURE
     probes: Callable[[], Array]  # [piece, width]: the mean unit residual at the probe layer
     firsts: Callable[[], Array]  # [piece, layer, width]: the residual at the first token, on the patched layers
+    lasts: Callable[[], Array]  # [piece, layer, width]: the residual at the last token, which chooses the next marker
     means: Callable[[], Array]  # [piece, layer, width]: the mean unit residual there
     first_right_step: Callable[[], int]  # of a right trace: the first that, read alone, gives the gold answer
 
@@ -57,6 +59,14 @@ def split_questions(keys: Iterable[str], seed: int) -> dict[str, tuple[str, ...]
     order = sorted(set(keys), key=lambda key: digest(seed, key))
     fifth = len(order) // 5
     return dict(zip(ROLES, map(tuple, (order[2 * fifth :], order[fifth : 2 * fifth], order[:fifth])), strict=True))
+
+
+def sound(traces: Sequence[Observed]) -> list[Observed]:
+    """The right ones. For a model that is hardly ever right, those that end without a repeat stand in."""
+    correct = [trace for trace in traces if trace.correct]
+    if len(correct) >= ENOUGH_CORRECT:
+        return correct
+    return [trace for trace in traces if not trace.truncated and not any(trace.repeats)]
 
 
 def with_caps(rules: StepRules, traces: Sequence[Observed]) -> StepRules:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -33,6 +33,7 @@ from sophia_eval.store.identity import ModelId
 
 MANIFEST = "bank.json"
 ARRAYS = "vectors.safetensors"
+FOLDS = 3  # among the questions for fitting, so that each is as large as the held-out fifth
 _LARGEST_FILE = 2**30
 _ARRAY_FIELDS = ("vectors", "arrays")
 _WITH_ARRAYS = ConfigDict(arbitrary_types_allowed=True)
@@ -66,6 +67,7 @@ class Prefix:
     state: int | None  # None for a recipe without states
     tokens: tuple[NonNegativeInt, ...]
     question: str | None = None  # only for questions that are in no public split
+    readings: tuple[Reading, ...] = ()  # of its pieces, where they are all that its recipe needs of them
 
     @property
     def id(self) -> str:
@@ -74,7 +76,7 @@ class Prefix:
 
 @dataclass(frozen=True)
 class HeldOut:
-    """A held-out response, up to its last marker. Any gate can be replayed over it."""
+    """A response that gives hit-rate prefixes, up to its last marker. Any gate can be replayed over it."""
 
     number: NonNegativeInt  # among the bank's traces
     trace: str  # that trace's hash
@@ -108,9 +110,11 @@ class Fitted:
     arrays: _Arrays = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
-    # `build` adds these two.
-    source: str | None = None  # the hash of the code of a user's recipe
-    readings: tuple[tuple[Reading, ...], ...] = ()  # for each held-out response, by piece
+    # `build` adds the rest.
+    source: str | None = None  # the version of the code of a user's recipe
+    folds: tuple[_Arrays, ...] = ()  # its vectors again, each time without one fold of the questions for fitting
+    readings: tuple[tuple[Reading, ...], ...] = ()  # by piece, for each response in `held_out` that it may score
+    remembers: bool = True  # `read` carries something from one step to the next
     prefixes: tuple[Prefix, ...] | None = None  # format 1 kept these, chosen by one gate, and no whole responses
 
 
@@ -154,12 +158,14 @@ class Bank:
         names = [name for name, _ in self._arrays()]
         if twice := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"two recipes store an array named {min(twice)}")
-        shapes = {vector.shape for vector in self.vectors.values()}
+        folds = [fold for fitted in self.recipes.values() for fold in fitted.folds]
+        shapes = {vector.shape for vectors in (self.vectors, *folds) for vector in vectors.values()}
         if len(shapes) > 1 or any(shape[:-1] != (len(self.layers),) for shape in shapes):
             raise ValueError("a vector does not match its layers")
         sizes = [len(each.pieces) for each in self.held_out]
-        if any(fitted.readings and list(map(len, fitted.readings)) != sizes for fitted in self.recipes.values()):
-            raise ValueError("its readings do not match its held-out responses")
+        for readings in filter(None, (fitted.readings for fitted in self.recipes.values())):
+            if any(len(own) not in (0, size) for own, size in zip(readings, sizes, strict=True)):
+                raise ValueError("its readings do not match its held-out responses")
         return self
 
     @cached_property
@@ -178,6 +184,22 @@ class Bank:
     def has_seen(self, question: str) -> bool:
         return self.key(question) in self._seen
 
+    def blind_to(self, key: str) -> "Bank":
+        """With vectors that have not seen this question. A recipe that has no such vectors is left out."""
+        fitted_on = self.questions.get("fit", ())
+        return self._folds[fitted_on.index(key) % FOLDS] if key in fitted_on else self
+
+    @cached_property
+    def _folds(self) -> list["Bank"]:
+        def without(fold: int) -> Bank:
+            cross_fitted = {name: fitted for name, fitted in self.recipes.items() if fitted.folds}
+            recipes = {name: replace(each, vectors=each.folds[fold], folds=()) for name, each in cross_fitted.items()}
+            bank = replace(self, recipes=recipes)
+            vars(bank)["hash"] = digest(self.hash, fold)
+            return bank
+
+        return list(map(without, range(FOLDS)))
+
     @cached_property
     def _seen(self) -> KeySet:
         return KeySet({key for role in self.questions.values() for key in role})
@@ -190,11 +212,15 @@ class Bank:
     def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         for fitted in self.recipes.values():
             yield from (*fitted.vectors.items(), *fitted.arrays.items())
+            yield from (
+                (f"{name}/{at}", vector) for at, fold in enumerate(fitted.folds) for name, vector in fold.items()
+            )
 
     def _contents(self) -> tuple[dict[str, Any], bytes]:
         manifest = _BANK.dump_python(self)
         for fitted in manifest["recipes"].values():
             fitted |= {kind: list(fitted[kind]) for kind in _ARRAY_FIELDS}
+            fitted["folds"] = list(map(list, fitted["folds"]))
         return json.loads(json.dumps(manifest)), safetensors.numpy.save(dict(self._arrays()))
 
     def save(self, folder: Path) -> None:
@@ -220,6 +246,8 @@ class Bank:
             manifest = BANK.upgrade(manifest | {"arrays": sorted(arrays)}, version)
             for fitted in manifest["recipes"].values():
                 fitted |= {kind: {name: arrays[name] for name in fitted[kind]} for kind in _ARRAY_FIELDS}
+                folds = enumerate(fitted.get("folds", ()))
+                fitted["folds"] = [{name: arrays[f"{name}/{at}"] for name in fold} for at, fold in folds]
             bank = _BANK.validate_python(manifest)
         vars(bank)["hash"] = stored
         return bank

@@ -78,7 +78,7 @@ def make_parser() -> _Parser:
     add(
         "--recipe",
         action="append",
-        help="to fit; may be repeated, and be module:Class (default: paper, finish and conclude)",
+        help="to fit; may be repeated, and be module:Class (default: paper, advance, finish and conclude)",
     )
     flags.task(add)
     add("--include-text", action="store_true", help="store your held-out questions and responses in the bank")
@@ -102,7 +102,7 @@ def make_parser() -> _Parser:
     add(
         "--recipe",
         action="append",
-        help="paper (default), finish, conclude, seal, global, goto or module:Class; may be repeated",
+        help="paper (default), advance, finish, conclude, seal, global, goto or module:Class; may be repeated",
     )
     add("--conditions", nargs="+", choices=CONDITIONS, default=CONDITIONS, help="default: all four. Greedy always runs")
     add(
@@ -162,7 +162,7 @@ def make_parser() -> _Parser:
     add(
         "--recipe",
         action="append",
-        choices=("paper", "finish", "conclude", "seal", "global"),
+        choices=("paper", "advance", "finish", "conclude", "seal", "global"),
         help="may be repeated (default: paper)",
     )
     add("--task", action="append", metavar="NAME_OR_YAML", help="an lm-eval task; may be repeated")

@@ -43,7 +43,7 @@ def _decode(
         target_share, embedder_share = _shares(backend, embedder)
         batch = scope.enter_context(backend.batch(load, target_share))
         reader = scope.enter_context(open_reader(embedder.runner, load.rows, embedder_share)) if embedder else None
-        waiting, lines = deque(requests.items()), list[Line]()
+        waiting, lines = deque(_with_prefixes_together(requests)), list[Line]()
         while waiting or lines:
             with torch.inference_mode():
                 while waiting and len(lines) < backend.batch_size:
@@ -53,6 +53,11 @@ def _decode(
                 results = [result for line in lines if line.rollout.ending for result in line.close()]
             lines = [line for line in lines if not line.rollout.ending]
             yield from results
+
+
+def _with_prefixes_together(requests: dict[int, Request]) -> list[tuple[int, Request]]:
+    """Prefixes of one response follow each other, so that the later ones find its keys and values in the cache."""
+    return sorted(requests.items(), key=lambda each: each[1].prompt + each[1].prefix if each[1].prefix else [])
 
 
 def _load(requests: list[Request], setup: Setup, batch_size: int) -> Load:

@@ -221,7 +221,8 @@ class SteeredGenerator:
     def replay(self, bank: Bank, prefix: Prefix, arms: tuple[Arm, ...], fires: bool = True) -> Request:
         """A request for the one step that follows a held-out prefix, whose question has been looked up."""
         assert prefix.question is not None
-        request = self.request(bank.dataset, prefix.question, len(prefix.tokens) + bank.rules.longest_step, arms, bank)
+        budget = len(prefix.tokens) + bank.rules.longest_step
+        request = self.request(bank.dataset, prefix.question, budget, arms, bank.blind_to(prefix.question_hash))
         return replace(
             request,
             sample=prefix.question_hash,
@@ -229,6 +230,7 @@ class SteeredGenerator:
             prefix=list(prefix.tokens),
             fires=fires,
             state=prefix.state,
+            readings=prefix.readings,
             one_step=True,
         )
 

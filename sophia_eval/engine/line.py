@@ -25,7 +25,8 @@ class Line:
         self.rollout = rollout
         steered = any(arm.condition in PATCHED for arm in request.arms)
         # The newest token joins the row only once its patch is known.
-        self.row = batch.open(request.prompt + request.prefix[:-1], len(request.prompt), steered, request.expected)
+        pooled_from = len(request.prompt) + rollout.pooled_from
+        self.row = batch.open(request.prompt + request.prefix[:-1], pooled_from, steered, request.expected)
         self.has_turn = False  # the model has read all of the row
         self.text = embedder and embedder.begin(embedder.tokenizer.encode(request.question, special=True))
         self._embedder, self._layers_read = embedder, layers_read

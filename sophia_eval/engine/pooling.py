@@ -21,12 +21,13 @@ class SpanPooler:
 
     def __init__(self, start: int, unit: bool) -> None:
         self.firsts: list[Tensor] = []  # each finished piece's first row
+        self.lasts: list[Tensor] = []  # its last
         self.means: list[Tensor] = []  # and the mean of its rows, each scaled to unit length if `unit`
         self._unit = unit
         self._cuts: deque[int] = deque()
         self._loose: list[Tensor] = []  # rows from `_summed` to `_seen`
         self._start = self._summed = self._seen = start
-        self._first: Tensor | None = None
+        self._ends: tuple[Tensor, Tensor] | None = None  # the first and the last of the rows in the sum
         self._sum: Tensor | float = 0.0
 
     def fork(self) -> "SpanPooler":
@@ -41,6 +42,12 @@ class SpanPooler:
             self._seen = position + len(rows)
             self._settle()
 
+    def rewind(self, position: int) -> None:
+        """Forget the rows from a position onward, as far as they belong to no finished piece."""
+        position = max(position, self._summed)
+        if position < self._seen:
+            self._loose, self._seen = [torch.cat(self._loose)[: position - self._summed]], position
+
     def cut(self, position: int) -> None:
         """End a piece before this position, now or when its rows arrive."""
         self._cuts.append(position)
@@ -48,17 +55,20 @@ class SpanPooler:
 
     def pooled(self, layers: int | None = None, windows: int = 1) -> Pooled:
         """The finished pieces, on the host. `layers` keeps only that many."""
-        firsts, means = (torch.stack(rows)[:, :layers].cpu().numpy() for rows in (self.firsts, self.means))
-        return Pooled(firsts, means, windows)
+        kinds = (self.firsts, self.lasts, self.means)
+        firsts, lasts, means = (torch.stack(rows)[:, :layers].cpu().numpy() for rows in kinds)
+        return Pooled(firsts, lasts, means, windows)
 
     def _settle(self) -> None:
         while self._cuts and self._loose and self._cuts[0] <= self._seen:
             end = self._cuts.popleft()
             self._add(end)
             empty = self._loose[0].new_zeros(self._loose[0].shape[1:], dtype=torch.float32)
-            self.firsts.append(empty if self._first is None else self._first)
+            first, last = self._ends or (empty, empty)
+            self.firsts.append(first)
+            self.lasts.append(last)
             self.means.append((empty + mean_pool(self._sum, end - self._start)).float())
-            self._start, self._first, self._sum = end, None, 0.0
+            self._start, self._ends, self._sum = end, None, 0.0
         if self._seen - self._summed >= 2 * _LAG:
             self._add(self._seen - _LAG)
 
@@ -67,7 +77,6 @@ class SpanPooler:
         self._loose, self._summed = [rest], end
         if len(rows):
             rows = rows.float()
-            if self._first is None:
-                self._first = rows[0].clone()
+            self._ends = (self._ends[0] if self._ends else rows[0].clone()), rows[-1].clone()
             rows = torch.nn.functional.normalize(rows, dim=-1) if self._unit else rows
             self._sum = self._sum + rows.sum(0, dtype=torch.float32 if rows.is_mps else torch.float64)

@@ -16,10 +16,10 @@ from lm_eval.utils import simple_parse_args_string
 from sophia_eval import __version__, grading
 from sophia_eval.bank import hit_rate
 from sophia_eval.bank.prefixes import fires_at_all_prefixes
-from sophia_eval.bank.recipe_source import source_hash
 from sophia_eval.bank.recipes import Signal, Unsupported, find_recipe
 from sophia_eval.bank.shelf import Shelf, check_prompt, check_unseen, embedder_source
 from sophia_eval.bank.store import Bank, Prefix
+from sophia_eval.bank.user_code import code_version
 from sophia_eval.engine.generator import SteeredGenerator, Steering
 from sophia_eval.engine.load import LoadOptions
 from sophia_eval.engine.model import Served
@@ -186,7 +186,7 @@ class SophiaLM(LoadingHFLM):
             "condition": "all" if len(self.conditions) > 1 else self.condition,
             "transfer": self._transfer,
             "recipe": self.steering.recipe,
-            "recipe_source": source_hash(find_recipe(self.steering.recipe)),
+            "recipe_source": code_version(find_recipe(self.steering.recipe)),
             "target": self.steering.target,
             "min_dwell": self.steering.min_dwell,
             "banks": banks,

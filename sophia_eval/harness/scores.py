@@ -1,7 +1,7 @@
 """lm-eval's logged samples as our scores, which `report`, `record` and `check` read."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from sophia_eval import grading
@@ -70,14 +70,12 @@ def answer_scores(model: SophiaLM, task: Any, samples: Samples, metric: str, fil
     return Scores(settings, environment(model.loaded), tuple(map(AnswerScore.of, answers)), ())
 
 
-def replay_scores(model: SophiaLM, samples: Samples) -> list[Scores]:
+def replay_scores(model: SophiaLM, task: Any, samples: Samples) -> list[Scores]:
     """For each bank."""
     first, found = next(iter(samples.values())), []
     for dataset in dict.fromkeys(sample["doc"]["dataset"] for sample in first):
         replays = tuple(
-            ReplayScore(
-                condition, doc["hash"], doc["step"], doc["state"], bool(each["hit_rate"]), bool(each["overran"])
-            )
+            replace(ReplayScore.of(task.outcome(doc, each["resps"][0][0])), condition=condition)
             for condition, own in samples.items()
             for each in own
             if (doc := each["doc"])["dataset"] == dataset and "hit_rate" in each

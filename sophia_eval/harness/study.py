@@ -121,7 +121,7 @@ def _add_rows(results: Json, name: str, task: Any, by_filter: Mapping[str, list[
 def _records(model: SophiaLM, task: Any, samples: Mapping[str, list[Json]], filter: str) -> list[Any]:
     """By the task's first filter and metric, where that marks a response right or wrong."""
     if isinstance(task, HitRateTask):
-        return replay_scores(model, samples)
+        return replay_scores(model, task, samples)
     every = [sample for some in samples.values() for sample in some]
     metric = next((name for name in task.aggregation() if name in every[0]["metrics"]), None)
     if metric is None or any(right_or_wrong(sample.get(metric)) is None for sample in every):

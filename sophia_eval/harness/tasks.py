@@ -11,6 +11,7 @@ from lm_eval.api.task import ConfigurableTask
 from sophia_eval.bank import hit_rate
 from sophia_eval.bank.recipes import find_recipe
 from sophia_eval.bank.shelf import Shelf
+from sophia_eval.bank.store import Prefix
 from sophia_eval.errors import SophiaError
 from sophia_eval.harness.response import Response
 from sophia_eval.problems.benchmark import TASK_PREFIX, Benchmark, find_benchmark, remember
@@ -130,7 +131,11 @@ class HitRateTask(_Task):
             raise SophiaError("no held-out prefix to replay: pass bank= with a bank built from more traces")
         return documents
 
-    def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
+    def outcome(self, doc: dict[str, Any], response: str) -> Any:
         assert isinstance(response, Response)
-        outcome = hit_rate.outcome(self._recipes[doc["dataset"]], doc["step"], doc["state"], response.generation)
-        return {} if outcome is None else {"hit_rate": float(outcome[0]), "overran": float(outcome[1])}
+        prefix = Prefix("", 0, doc["hash"], doc["step"], doc["state"], ())
+        return hit_rate.outcome(self._recipes[doc["dataset"]], prefix, response.generation)
+
+    def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
+        step = self.outcome(doc, response)
+        return {} if step is None else {"hit_rate": float(step.hit), "overran": float(step.overran)}

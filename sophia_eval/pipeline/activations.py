@@ -22,18 +22,21 @@ from sophia_eval.steering.request import Pooled
 from sophia_eval.store.cache import ArrayCache
 from sophia_eval.store.traces import Origin, Trace, TraceSet
 
+_RESIDUALS = ("firsts", "lasts", "means")
 _Arrays = dict[str, Array]
 _Prepared = tuple[Document, Callable[[Pooled], _Arrays]]
 
 
 def residual_cache(folder: Path, origin: Origin, model: Model, layers: tuple[int, ...]) -> ArrayCache:
     prompt = model.tokenizer.prompt_hash(find_benchmark(origin.dataset))
-    return ArrayCache(folder, "residuals", model.numerics, prompt, layers, asdict(origin.rules))
+    return ArrayCache(folder, "residuals", model.numerics, prompt, layers, asdict(StepRules()), _RESIDUALS)
 
 
 def residual_arrays(pieces: Sequence[Piece], pooled: Pooled) -> _Arrays:
     table = np.array([astuple(piece) for piece in pieces], np.int64)
-    return {"pieces": table, "firsts": pooled.firsts, "means": pooled.means, "windows": np.array([pooled.windows])}
+    return {"pieces": table, "windows": np.array([pooled.windows])} | {
+        kind: getattr(pooled, kind) for kind in _RESIDUALS
+    }
 
 
 def stored_pieces(arrays: _Arrays) -> list[Piece]:
@@ -49,7 +52,7 @@ def token_ids(trace: Trace, tokenizer: Tokenizer) -> list[int]:
 def transcript(trace: Trace, origin: Origin, tokenizer: Tokenizer, rules: StepRules | None = None) -> Transcript:
     """A trace, cut where the decode loop would have cut it."""
     tokens = token_ids(trace, tokenizer)
-    made = Transcript(tokenizer.decode, rules or origin.rules, trace.thinking, origin.delimiters).extend(tokens)
+    made = Transcript(tokenizer.decode, rules or StepRules(), trace.thinking, origin.delimiters).extend(tokens)
     made.finish()
     return made
 
@@ -67,7 +70,7 @@ def features(traces: TraceSet, embedder: SteeredGenerator, window: int | None = 
             "windows": np.array([pooled.windows]),
         }
 
-    cache = ArrayCache(traces.folder, "features", embedder.model.numerics, window)
+    cache = ArrayCache(traces.folder, "features", embedder.model.numerics, window, asdict(StepRules()))
     _fill(cache, traces, range(len(traces)), "features", embedder, (), window, prepare)
     return cache
 

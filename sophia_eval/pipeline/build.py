@@ -5,10 +5,10 @@ from pathlib import Path
 
 from sophia_eval import grading
 from sophia_eval.bank.presets import choose_layers, preset, recorded_layers
-from sophia_eval.bank.recipe_source import source_hash
 from sophia_eval.bank.recipes import BUILT_BY_DEFAULT, Signal, find_recipe
 from sophia_eval.bank.splits import split_questions
 from sophia_eval.bank.store import ARRAYS, MANIFEST, Bank
+from sophia_eval.bank.user_code import code_version
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.load import LoadOptions, load, read_config, read_fingerprint
 from sophia_eval.errors import SophiaError
@@ -74,7 +74,7 @@ def build(
     asked = asdict(replace(settings, model=public_name(name), embedder=embedder and public_name(embedder), alpha=alpha))
     asked |= {
         "traces": traces.hash,
-        "recipes": {spec: source_hash(recipe) for spec, recipe in recipes.items()},
+        "recipes": {spec: code_version(recipe) for spec, recipe in recipes.items()},
         "weights": [
             read_fingerprint(name, options),
             embedder and read_fingerprint(embedder, options.for_another_model()),
@@ -129,6 +129,8 @@ def describe(bank: Bank, recipes: tuple[str, ...]) -> str:
         parts.append(
             f"{recipe.name}: not fitted, because {why}." if why else recipe.describe(bank.recipes[recipe.name])
         )
+        if not why and (cautions := recipe(bank).cautions()):
+            parts.append(f"Some of {recipe.name}'s vectors may be noise: {'; '.join(cautions)}. More traces may help.")
     parts.append(
         f"A step overruns past {bank.rules.thinking_cap} tokens of thinking, or {bank.rules.plain_cap} without."
     )
@@ -139,9 +141,7 @@ def describe(bank: Bank, recipes: tuple[str, ...]) -> str:
     elif any(not each.tokens for each in bank.held_out):
         parts.append("The bank holds no text from your files. For its hit rate, pass --traces to `run`.")
     elif bank.held_out:
-        parts.append(
-            f"The bank holds {len(bank.held_out)} held-out responses to the benchmark's questions, as token ids."
-        )
+        parts.append(f"The bank holds {len(bank.held_out)} responses to the benchmark's questions, as token ids.")
     return "\n\n".join(parts)
 
 

@@ -1,15 +1,15 @@
 """Handing each recipe the traces, and putting what they fit into one bank."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sophia_eval.bank.prefixes import read_trace
-from sophia_eval.bank.recipe_source import source_hash
-from sophia_eval.bank.recipes import Unsupported, find_recipe
+from sophia_eval.bank.prefixes import read_and_remember
+from sophia_eval.bank.recipes import BaseRecipe, Unsupported, find_recipe
 from sophia_eval.bank.splits import ROLES, Observed, Splits, with_caps
-from sophia_eval.bank.store import Bank, HeldOut
+from sophia_eval.bank.store import FOLDS, Bank, Fitted, HeldOut
+from sophia_eval.bank.user_code import code_version
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.errors import SophiaError
 from sophia_eval.pipeline import activations
@@ -18,7 +18,7 @@ from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.problems.identity import loose_key
 from sophia_eval.problems.questions import FILE_SPLIT
 from sophia_eval.reasoning.states import Array
-from sophia_eval.reasoning.steps import PARAGRAPH_BREAK
+from sophia_eval.reasoning.steps import PARAGRAPH_BREAK, StepRules
 from sophia_eval.store.cache import ArrayCache
 from sophia_eval.store.traces import TraceSet
 
@@ -40,31 +40,38 @@ def fit_bank(
     fit, development, held_out = (
         [each for each in observed if each.key in keys] for keys in (set(draft.questions[role]) for role in ROLES)
     )
-    draft = replace(draft, rules=with_caps(traces.origin.rules, fit))
-    for each in (*development, *held_out):  # gates are replayed on these, so their pieces must know the caps
-        each.pieces = activations.transcript(
-            traces[each.number], traces.origin, target.model.tokenizer, draft.rules
-        ).pieces
+    draft = replace(draft, rules=with_caps(StepRules(), fit))
+    scored = [each for each in observed if asked["prefixes_from"] == "all" or not each.correct]
+    for each in {each.number: each for each in (*development, *held_out, *scored)}.values():
+        # Gates are replayed on these, so their pieces must know the caps.
+        transcript = activations.transcript(traces[each.number], traces.origin, target.model.tokenizer, draft.rules)
+        each.pieces = transcript.pieces[: len(each.pieces)]
     paragraphs = partial(_paragraphs, traces, target, draft.layers)
     splits = Splits(fit, development, held_out, asked, draft.layers, target.model.config.num_hidden_layers, paragraphs)
-    chosen = [
-        (each, kept)
-        for each in splits.held_out
-        if (asked["prefixes_from"] == "all" or not each.correct)
-        and (kept := _held_out(each, traces, target, draft, asked))
-    ]
+    kinds = {spec: find_recipe(spec) for spec in asked["recipes"]}
+    unseen = set(draft.questions["held_out"])
+    scored = [each for each in scored if each.key in unseen or any(map(_cross_fits, kinds.values()))]
+    chosen = [(each, kept) for each in scored if (kept := _held_out(each, traces, target, draft, asked))]
 
     recipes, unsupported = {}, {}
-    for spec in asked["recipes"]:
-        kind = find_recipe(spec)
+    for spec, kind in kinds.items():
         try:
             fitted = kind.fit(splits, DevelopmentReplay(spec, draft, traces, splits.development, target))
         except Unsupported as reason:
             unsupported[kind.name] = str(reason)
             continue
         recipe = kind(replace(draft, recipes={kind.name: fitted}))
-        readings = tuple(tuple(read_trace(recipe, each)[: len(kept.pieces)]) for each, kept in chosen)
-        recipes[kind.name] = replace(fitted, source=source_hash(kind) if ":" in spec else None, readings=readings)
+        read = [
+            list(read_and_remember(recipe, each))[: len(kept.pieces)] if each.key in unseen or _cross_fits(kind) else []
+            for each, kept in chosen
+        ]
+        recipes[kind.name] = replace(
+            fitted,
+            source=code_version(kind) if ":" in spec else None,
+            folds=_folds(kind, fitted, splits, draft.questions["fit"]) if _cross_fits(kind) else (),
+            readings=tuple(tuple(reading for reading, _ in each) for each in read),
+            remembers=any(remembers for each in read for _, remembers in each),
+        )
     if not recipes:
         raise SophiaError("; ".join(f"{name}: {why}" for name, why in unsupported.items()))
     return replace(
@@ -76,6 +83,20 @@ def fit_bank(
         windowed=sum(
             int(cache[each.number]["windows"][0]) > 1 for cache in (features, residuals) if cache for each in observed
         ),
+    )
+
+
+def _cross_fits(kind: type[BaseRecipe]) -> bool:
+    """A subclass that fits in its own way cannot rely on its parent's `refit`."""
+    fitter = next(each for each in kind.__mro__ if {"fit", "refit"} & vars(each).keys())
+    return "refit" in vars(fitter) and fitter is not BaseRecipe
+
+
+def _folds(kind: type[BaseRecipe], fitted: Fitted, splits: Splits, keys: Sequence[str]) -> tuple[dict[str, Array], ...]:
+    """The held-out traces take each fold's place, so these vectors rest on as many traces as the bank's own."""
+    folds = [set(keys[fold::FOLDS]) for fold in range(FOLDS)]
+    return tuple(
+        kind.refit(fitted, [*(each for each in splits.fit if each.key not in fold), *splits.held_out]) for fold in folds
     )
 
 
@@ -93,8 +114,14 @@ def _observe(
         right = (at for at, step in enumerate(steps) if benchmark.mark(step, trace.gold or "", trace.question))
         return next(right, len(steps) - 1)
 
-    trace, pieces = traces[number], activations.stored_pieces(residuals[number])
+    def recorded(kind: str, layers: int | slice) -> Callable[[], Array]:
+        return lambda: residuals.array(number, kind)[: len(pieces), layers]
+
+    trace = traces[number]
     steps, benchmark = traces.origin.steps(trace), find_benchmark(traces.origin.dataset)
+    # A stop string is among the tokens and not in the text, so a marker within it opens no step.
+    pieces = [piece for piece in activations.stored_pieces(residuals[number]) if piece.step < len(steps)]
+    patched = slice(-layers, None)
     return Observed(
         number=number,
         key=loose_key(benchmark.bare(trace.question)),
@@ -106,9 +133,10 @@ def _observe(
         steps=steps,
         first_right_step=first_right_step,
         features=step_features,
-        probes=lambda: residuals[number]["means"][:, 0],
-        firsts=lambda: residuals[number]["firsts"][:, -layers:],
-        means=lambda: residuals[number]["means"][:, -layers:],
+        probes=recorded("means", 0),
+        firsts=recorded("firsts", patched),
+        lasts=recorded("lasts", patched),
+        means=recorded("means", patched),
     )
 
 

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from sophia_eval import __version__
-from sophia_eval.bank.recipe_source import source_hash
 from sophia_eval.bank.recipes import find_recipe
+from sophia_eval.bank.user_code import code_version
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.reasoning.generation import Generation
 from sophia_eval.steering.arms import Arm
@@ -15,7 +15,7 @@ from sophia_eval.store.cache import Journal
 
 
 def recipe_source(arm: Arm) -> str | None:
-    return arm.recipe and source_hash(find_recipe(arm.recipe))
+    return arm.recipe and code_version(find_recipe(arm.recipe))
 
 
 def decode(
@@ -27,7 +27,7 @@ def decode(
 
     def key(arm: Arm, request: Request) -> tuple[object, object]:
         sample = vars(request) | {"arms": None, "bank": request.bank and request.bank.hash}
-        del sample["expected"]
+        del sample["expected"], sample["readings"]
         return (asdict(replace(arm, label="")), recipe_source(arm)), sample
 
     todo = [

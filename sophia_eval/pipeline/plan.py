@@ -136,6 +136,8 @@ def prepare(plan: Plan) -> Work:
             if condition in CONDITIONS
         ]
         arms += [replace(arm, sampling=sampling) for arm in own if replays and arm.condition in PATCHED]
+        if "sophia" in plan.conditions and recipe.global_direction() is not None:
+            own.insert(-1, replace(steering.arm("global", bank), label=arm_name("global", label)))
         replays.append(Replays(recipe, tuple(own), prefixes))
         if label in variants:
             raise SophiaError("two steps of the sweep are the same: give each recipe, alpha and set of layers once")

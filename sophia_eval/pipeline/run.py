@@ -7,7 +7,6 @@ from pathlib import Path
 
 from sophia_eval.bank import hit_rate
 from sophia_eval.bank.prefixes import fires_at_all_prefixes
-from sophia_eval.bank.recipes import BaseRecipe
 from sophia_eval.bank.store import Prefix
 from sophia_eval.engine.generator import SteeredGenerator, environment
 from sophia_eval.engine.load import load
@@ -16,7 +15,6 @@ from sophia_eval.pipeline import journaled, merge, processes
 from sophia_eval.pipeline.plan import Plan, Work, prepare
 from sophia_eval.pipeline.reuse import Known, arm_keys, known_in, loses_nothing
 from sophia_eval.problems.benchmark import find_benchmark
-from sophia_eval.reasoning.generation import Generation
 from sophia_eval.steering.arms import Arm
 from sophia_eval.store import files, runs
 from sophia_eval.store.runs import Answer, ReplayedStep, Run, RunSettings
@@ -158,7 +156,7 @@ class _Decoder:
         decoded = journaled.decode(self._generator, [request for *_, request in todo], self._journal, "hit rate")
         for (recipe, prefix, request), generations in zip(todo, decoded, strict=True):
             for arm, generation in zip(request.arms, generations, strict=True):
-                if step := _replayed_step(recipe, prefix, generation):
+                if step := hit_rate.outcome(recipe, prefix, generation):
                     made[key(arm, prefix)] = step
         return tuple(
             replace(made[key(arm, prefix)], condition=arm.name)
@@ -167,11 +165,3 @@ class _Decoder:
             for prefix in each.prefixes
             if key(arm, prefix) in made
         )
-
-
-def _replayed_step(recipe: BaseRecipe, prefix: Prefix, made: Generation) -> ReplayedStep | None:
-    """Without its arm's name."""
-    if (outcome := hit_rate.outcome(recipe, prefix.step, prefix.state, made)) is None:
-        return None
-    text = "".join(made.text[step.start : step.end] for step in made.steps[prefix.step :][:1])
-    return ReplayedStep("", prefix.question_hash, prefix.step, prefix.state, *outcome, text)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sophia_eval import grading
 from sophia_eval.errors import SophiaError, first_line, require_choice
-from sophia_eval.problems import hub, starter
+from sophia_eval.problems import hub, logiqa, starter
 from sophia_eval.problems.gold import row_gold
 from sophia_eval.problems.questions import FILE_SPLIT, Columns, Problem, own_question, row_question
 from sophia_eval.problems.row import Row
@@ -131,19 +131,22 @@ class Benchmark:
 
     def _copy(self, split: str, data_dir: str | Path | None) -> Path | None:
         folder = data_dir or os.environ.get("SOPHIA_DATA_DIR")
-        return Path(str(folder)) / self.dataset / f"{split}.jsonl" if folder and not self.built_in else None
+        if not folder or self.built_in:
+            return None
+        original = Path(str(folder)) / f"{self.dataset}-original" / logiqa.FILES.get(split, split)
+        return original if original.is_file() else Path(str(folder)) / self.dataset / f"{split}.jsonl"
 
     def _rows(self, split: str, data_dir: str | Path | None) -> Iterable[Row]:
-        if path := self._copy(split, data_dir):
+        if (path := self._copy(split, data_dir)) and path.suffix == ".jsonl":
             return read_rows(path)
         try:
-            rows = self.source(split)
+            rows = logiqa.read(path) if path else self.source(split)
         except SophiaError:
             raise
         except Exception as error:  # the hub client, its HTTP library and `datasets` each have their own kinds
             raise SophiaError(
-                f"cannot load {self.name}/{split} from the hub ({first_line(error)}): check the connection, "
-                f"or set SOPHIA_DATA_DIR to a folder with {self.name}/{split}.jsonl"
+                f"cannot load {self.name}/{split} from {path or 'the hub'} ({first_line(error)}): "
+                f"check the connection, or set SOPHIA_DATA_DIR to a folder with {self.name}/{split}.jsonl"
             ) from error
         return (Row(f"{self.name}, row {number}", dict(row)) for number, row in enumerate(rows, 1))
 
@@ -154,7 +157,7 @@ BENCHMARKS = {
     for benchmark in (
         Benchmark("gsm8k", hub.gsm8k, paper_traces=500),
         Benchmark("aqua", hub.aqua, _LETTER, fitting_splits=("train", "validation"), paper_traces=254),
-        Benchmark("logiqa", hub.logiqa, _LETTER, fitting_splits=("train", "validation"), paper_traces=500),
+        Benchmark("logiqa", logiqa.download, _LETTER, fitting_splits=("train", "validation"), paper_traces=500),
         Benchmark("math", hub.math, paper_traces=500),
         Benchmark("starter", starter.rows, budget=1024, built_in=True),
     )

@@ -25,10 +25,6 @@ def aqua(split: str) -> Rows:
     return _load("deepmind/aqua_rat", "raw", split=split)
 
 
-def logiqa(split: str) -> Rows:
-    return _load("lucasmccabe/logiqa", revision="refs/convert/parquet", split=split)
-
-
 def math(split: str) -> Rows:
     import datasets
 

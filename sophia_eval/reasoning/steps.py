@@ -7,15 +7,24 @@ from functools import cache
 
 from sophia_eval.reasoning.thinking import Delimiters, candidates
 
-THINKING_MARKERS = (
-    *("Wait", "Alternatively", "Hmm", "But", "Actually", "However", "Hold on", "Maybe", "Perhaps"),
-    *("Okay", "Alright", "Oh", "Another"),
-    *(f"Let me {verb}" for verb in ("check", "verify", "double-check", "confirm", "think", "try", "make sure")),
+_DOUBTING = (
+    "Wait",
+    "Alternatively",
+    "Hmm",
+    "But",
+    "Actually",
+    "However",
+    "Hold on",
+    "Maybe",
+    "Perhaps",
+    "Oh",
+    "Another",
 )
-PLAIN_MARKERS = (
-    *THINKING_MARKERS,
-    *("Step", "So", "Now", "First", "Next", "Then", "Therefore", "Thus", "Finally", "Since", "To", "Let"),
-)
+_GOING_ON = ("So", "Now", "Then", "Therefore", "Thus", "Hence", "First", "Second", "Next", "Finally")
+THINKING_MARKERS = (*_DOUBTING, "Okay", "Alright", "Let me", *_GOING_ON)
+PLAIN_MARKERS = (*THINKING_MARKERS, "Step", "Since", "To", "Let")
+_CHECKING = r"(Let me|Let['’]s) (just )?(re-?)?(check|verify|double[- ]check|confirm|make sure|read|think again)"
+_DOUBT = re.compile(rf"\W*((Okay|Alright|So|Now),? )?({'|'.join(_DOUBTING)}|No,|{_CHECKING})(?!\w)", re.IGNORECASE)
 PARAGRAPH_BREAK = "\n\n"
 _SHORTEST_COLLAPSE = 32  # tokens
 
@@ -80,6 +89,7 @@ class Segmenter:
         self._sentence_start = False
         self._held = ""
         self._step_start = 0
+        self._blank = False  # a step was opened by `reopen`, and has no letter or digit so far
 
     @property
     def undecided(self) -> bool:
@@ -110,6 +120,11 @@ class Segmenter:
         self.position = stop
         return found
 
+    def reopen(self, text: str) -> None:
+        """Go back to the end of this text, where a step starts whether or not a marker follows."""
+        self.position, self._recent = len(text), text[-self._memory :]
+        self._held, self._after_stop, self._sentence_start, self._blank = "", False, False, True
+
     def _markers(self) -> tuple[str, ...]:
         return self.rules.thinking_markers if self.thinking else self.rules.plain_markers
 
@@ -117,7 +132,7 @@ class Segmenter:
         return bool(self._held) and not (char.isalnum() or char == "_") and self._held in self._markers()
 
     def _advance(self, char: str) -> None:
-        if self._held or (self._sentence_start and self._letters):
+        if self._held or (self._sentence_start and self._letters and not self._blank):
             if not self._held:
                 self._step_start = self.position - self._recent.endswith(" ")
             self._held = self._held + char if self._held + char in _prefixes(self._markers()) else ""
@@ -125,6 +140,7 @@ class Segmenter:
             self._sentence_start |= self._after_stop or char == "\n"
         else:
             self._sentence_start = False
+            self._blank &= not char.isalnum()
             self._letters += 1
         self._after_stop = char in ".!?"
         self._recent = (self._recent + char)[-self._memory :]
@@ -151,6 +167,11 @@ def segment(text: str, rules: StepRules, thinking: bool, delimiters: Delimiters 
     starts = [start for start, _ in segmenter.feed(text)]
     end = len(text) if segmenter.end is None else segmenter.end
     return list(zip([segmenter.start, *starts], [*starts, end], strict=True))
+
+
+def opens_with_doubt(step: str) -> bool:
+    """Whether its first words question or check what came before."""
+    return bool(_DOUBT.match(step))
 
 
 def repeats(steps: Iterable[str]) -> list[bool]:

@@ -57,12 +57,15 @@ class Transcript:
         """The text that the last token added."""
         return self._chunks[-1] if self._chunks else ""
 
+    @property
+    def at_marker(self) -> bool:
+        """Whether the last token confirmed a marker, and the step that it closed has tokens of its own."""
+        last = self.pieces[-1] if self.pieces and self.reasoning else None
+        return bool(last and last.closes and last.known_at == len(self.tokens) and last.end > last.start)
+
     def just_opened(self, marker: str) -> bool:
         """Whether the last token confirmed that a step starts with this marker."""
-        last = self.pieces[-1] if self.pieces else None
-        if not (last and last.closes and last.known_at == len(self.tokens)):
-            return False
-        return self.text[self.spans[-1][1] :].lstrip().startswith(marker)
+        return self.at_marker and self.text[self.spans[-1][1] :].lstrip().startswith(marker)
 
     def fork(self) -> "Transcript":
         twin = copy.copy(self)
@@ -99,20 +102,30 @@ class Transcript:
     def end_step_here(self) -> None:
         self._close(len(self.text), len(self.tokens))
 
+    def take_back_marker(self) -> None:
+        """Drop the marker that closed the last step. The next step starts there, whatever is written in its place."""
+        start, end = self.spans[-1][0], self._drop_past_last_piece()
+        self.spans[-1] = start, end
+        self.segmenter.reopen(self.text)
+
     def cut_back(self) -> None:
         """End the reasoning with the last piece, and drop the tokens after it."""
-        kept = self.pieces[-1].end
-        del self.tokens[kept:], self._chunks[kept:], self._ends[kept:]
-        self._context, self._decoded = max(kept - 1, 0), kept
-        if kept:  # a character may have been left unfinished
-            self._chunks[-1] += self._decode(self.tokens)[len(self.text) :]
-            self._ends[-1] = len(self.text)
-        end = len(self.text)
+        end = self._drop_past_last_piece()
         if not self.pieces[-1].closes:
             self._end_step(end)
         self.spans = [(start, min(stop, end)) for start, stop in self.spans if start < end] or [(end, end)]
         self.segmenter.position = self.segmenter.end = self.segmenter.answer_start = end
         self.reasoning = False
+
+    def _drop_past_last_piece(self) -> int:
+        """Returns the length of the text that is left."""
+        kept = self.pieces[-1].end
+        del self.tokens[kept:], self._chunks[kept:], self._ends[kept:]
+        self._context, self._decoded = max(kept - 1, 0), kept
+        if kept and self._decode(self.tokens[-1:]).endswith("\ufffd"):  # a character may have been left unfinished
+            self._chunks[-1] += self._decode(self.tokens)[len(self.text) :]
+            self._ends[-1] = len(self.text)
+        return self._ends[-1] if kept else 0
 
     def _new_text(self, wait: bool) -> str:
         before = self._decode(self.tokens[self._context : self._decoded])

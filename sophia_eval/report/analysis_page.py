@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from sophia_eval.bank.health import caution
 from sophia_eval.report.figures import analysis_figures, render
 from sophia_eval.report.pages import embedded, page
 from sophia_eval.report.tables import MISSING, Table
@@ -16,8 +17,6 @@ _MEASURES = {
     "self_loop_rate": ("Self-loop rate", ".2f"),
     "longest_run": ("Longest run", ".1f"),
 }
-_THIN = 30  # steps in a pool, below which its mean is mostly noise
-_SEPARATES = 0.6
 
 
 def write_analysis(analysis: dict[str, Any], out: Path) -> None:
@@ -68,22 +67,14 @@ def _health(name: str, summary: dict[str, Any]) -> list[Table]:
     def number(value: float | None) -> str:
         return MISSING if value is None else f"{value:.2f}"
 
-    def verdict(row: dict[str, Any]) -> str:
-        support = min(row["crossers"], row["stayers"])
-        if not support:
-            return "No vector."
-        thin = "Thin support. " if support < _THIN else ""
-        if row["separation"] is None:
-            return f"{thin}Too few unseen steps to test it."
-        return (
-            f"{thin}It {'tells' if row['separation'] >= _SEPARATES else 'hardly tells'} unseen crossers from stayers."
-        )
+    def row(state: int) -> list[str]:
+        if not (support := summary["vectors"].get(f"exit.{state}")):
+            return [f"C{state}", MISSING, MISSING, MISSING, "No vector."]
+        verdict = f"It {caution(support) or 'tells unseen crossers from stayers'}."
+        return [f"C{state}", str(support["toward"]), str(support["away"]), number(support["separation"]), verdict]
 
     names = [f"C{state}" for state in range(len(summary["states"]))]
-    rows = [
-        [state, str(row["crossers"]), str(row["stayers"]), number(row["separation"]), verdict(row)]
-        for state, row in zip(names, summary["states"], strict=True)
-    ]
+    rows = list(map(row, range(len(names))))
     cosines = [[state, *map(number, row)] for state, row in zip(names, summary["cosines"], strict=True)]
     return [
         Table(

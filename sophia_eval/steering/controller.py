@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sophia_eval.bank.recipe_source import source_hash
 from sophia_eval.bank.recipes import Action, BaseRecipe, History, Unsupported, find_recipe
 from sophia_eval.bank.store import Bank
+from sophia_eval.bank.user_code import fitted_by_this_code
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import stable_seed
 from sophia_eval.reasoning.states import Array, unit
@@ -35,7 +35,7 @@ class Policy:
         self.layers = arm.layers or self.recipe.layers
         self.seed = bank.seed if arm.seed is None else arm.seed
         self._patches: dict[int | None, Patch] = {}
-        if self.recipe.fitted.source not in (None, source_hash(self.recipe.fitted_by())):
+        if (source := self.recipe.fitted.source) and not fitted_by_this_code(source, self.recipe.fitted_by()):
             raise SophiaError(
                 f"the code of recipe {self.recipe.name} has changed since it fitted this bank: build it again"
             )
@@ -55,7 +55,8 @@ class Policy:
 
     def patch(self, state: int | None, sample: str, step: int) -> Patch:
         assert self.alpha is not None
-        bank, direction = self.recipe.bank, np.asarray(self.recipe.direction(state))
+        own = self.recipe.global_direction() if self.condition == "global" else self.recipe.direction(state)
+        bank, direction = self.recipe.bank, np.asarray(own)
         if direction.shape[:-1] != (len(bank.layers),):
             raise SophiaError(
                 f"recipe {self.recipe.name} gave a vector that is not [layer, width]: mend its `direction`"
@@ -87,6 +88,8 @@ class Controller:
         self.open = False  # the gate fired at the last piece
         self.patch: Patch | None = None
         self.pending: Action | None = None  # fired, and not yet carried out
+        self.takes_back = False  # it has just fired, and its push is to choose the marker
+        self._state: int | None = None
         self.fired: set[int] = set()  # steps
         self.steered: set[int] = set()
         self.steered_tokens = 0
@@ -106,21 +109,24 @@ class Controller:
     def consult(self, history: History, step: int) -> None:
         """A piece has ended, and what follows belongs to `step`."""
         action = self.policy.recipe.decide(history, self.open) if self.policy else None
+        goes_on = self.patch is not None and history.state == self._state
         self.release()
         if action:
             self.fire(action, history.state, step)
+            self.takes_back &= not goes_on  # the same push has chosen the marker already
 
     def fire(self, action: Action, state: int | None, step: int) -> None:
         assert self.policy
         self.open = True
         self.fired.add(step)
+        self._state, self.takes_back = state, action.whole_step and action.patch
         if self.arm.condition != "greedy":
             self.pending = action = CUT if self.arm.condition == "cut" else action
             self.patch = self.policy.patch(state, self._sample, step) if action.patch else None
             self._banned, self._only_at = action.ban, action.only_at
 
     def release(self) -> None:
-        self.open, self.patch, self.pending, self._banned = False, None, None, ()
+        self.open, self.patch, self.pending, self._banned, self.takes_back = False, None, None, (), False
 
     def count(self, step: int) -> None:
         """The next token is about to be chosen under a patch."""

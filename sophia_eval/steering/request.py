@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sophia_eval.bank.presets import probe_layer
-from sophia_eval.bank.store import Bank
+from sophia_eval.bank.store import Bank, Reading
 from sophia_eval.errors import SophiaError
 from sophia_eval.reasoning.generation import Generation
 from sophia_eval.reasoning.states import Array
@@ -26,6 +26,7 @@ class Request:
     prefix: list[int] = field(default_factory=list)  # the start of the response, unsteered. It ends with a piece
     fires: bool = False  # the gate is known to fire there, for `state`, so rounding cannot leave it shut
     state: int | None = None
+    readings: Sequence[Reading] = ()  # what the recipe makes of the prefix's pieces, where that is known
     one_step: bool = False  # stop when the step after the prefix closes or overruns
     expected: Sequence[int] = ()  # a response that this one may resemble. It can save time, and changes no result
 
@@ -55,6 +56,7 @@ class Pooled:
     """The vectors of some spans of tokens: [span, layer, width], or [span, width] for final hidden states."""
 
     firsts: Array  # at each span's first token
+    lasts: Array  # at its last, where the model chooses how the next span opens
     means: Array  # Eq. 4, or the mean of residuals that are each scaled to length one
     windows: int = 1  # how many times the text had to start again, to fit the model's context
 

@@ -81,6 +81,11 @@ class Rollout:
     def pieces(self) -> list[Piece]:
         return self._transcript.pieces
 
+    @property
+    def pooled_from(self) -> int:
+        """The first token of the response whose residual anybody needs."""
+        return self.pieces[len(self.request.readings) - 1].end if self.request.readings else 0
+
     def draws(self) -> list[Draw]:
         return [self._draw(controller) for controller in self._controllers.values()]
 
@@ -125,8 +130,8 @@ class Rollout:
         """Those of the pieces that have ended since the last call. A new rollout has those of its prefix."""
         transcript, needs = self._transcript, []
         for at, piece in enumerate(transcript.pieces[self._asked :], self._asked):
-            if Signal.PROBE in self._signals:
-                needs.append(Need(Signal.PROBE, at, at, piece.end, ""))
+            if Signal.PROBE in self._signals and at >= len(self.request.readings):
+                needs.append(Need(Signal.PROBE, at, at - len(self.request.readings), piece.end, ""))
             if Signal.FEATURE in self._signals and piece.closes and not self._nobody_asks_after(at):
                 needs.append(Need(Signal.FEATURE, at, piece.step, piece.end, transcript.step_texts[piece.step]))
         self._asked = len(transcript.pieces)
@@ -145,12 +150,16 @@ class Rollout:
 
     def apply(self, decision: Decision) -> list[Need]:
         """Carry out what all arms on this line have decided. It may drop tokens, add some, or end the response."""
+        if decision.takes_back:
+            self._transcript.take_back_marker()
+            self._stops = self._stops.back_to(self._transcript.text, self._transcript.segmenter)
+            self.unchanged = len(self.tokens) - 1
         if decision.move:
             self._make(decision.move)
         elif decision.action:
             self._do(decision.action)
         for controller in self._controllers.values():
-            controller.pending = None
+            controller.pending, controller.takes_back = None, False
             if decision.patch and self._transcript.reasoning and not (self.ending or self.forced):
                 controller.count(len(self._transcript.spans))
         return self.needs()
@@ -204,11 +213,14 @@ class Rollout:
             budget = self.request.max_tokens
             return Decision(move=exits.next_move(controller.arm, self._transcript, budget, self._trial, self._tried))
         action, patch = controller.pending, controller.patch_for(self._transcript.newest)
+        # In a replay even greedy chooses the marker anew, since another model may have written the prefix.
+        moved = self.request.one_step or bool(patch and patch.offsets.any())
+        takes_back = controller.takes_back and moved and self._transcript.at_marker
         if not action or (action.close and self.request.one_step):  # the hit rate needs a next step to judge
-            return Decision(patch)
+            return Decision(patch, takes_back=takes_back)
         if action.stop or action.close or action.answer_within is not None:
             return Decision(None, action)
-        return Decision(patch, action if action.force else None)
+        return Decision(patch, action if action.force else None, takes_back=takes_back)
 
     def _do(self, action: Action) -> None:
         if action.stop:
@@ -269,7 +281,9 @@ class Rollout:
             piece = transcript.pieces[at]
             step = transcript.step_texts[piece.step] if piece.closes else ""
             for owner, history in self._histories.items():
-                if not (Signal.FEATURE in self._readers[owner].reads and self._nobody_asks_after(at)):
+                if at < len(self.request.readings):
+                    history.add(piece, self.request.readings[at])
+                elif not (Signal.FEATURE in self._readers[owner].reads and self._nobody_asks_after(at)):
                     history.add(piece, self._readers[owner].read(piece, step, vectors, history.memory))
             if transcript.reasoning and not (self.ending or self.replaying or self.forced):
                 for controller in self._controllers.values():

@@ -13,6 +13,10 @@ class Stops:
     waiting: bool = False
     at: int | None = None  # where the text is to be cut
 
+    def back_to(self, text: str, segmenter: Segmenter) -> "Stops":
+        """The reasoning has been cut back to this text."""
+        return replace(self, seen="" if segmenter.thinking else text)
+
     def after(self, chunk: str, segmenter: Segmenter, last: bool = False) -> "Stops":
         """Take the text that the segmenter has just read. With `last`, no more will come."""
         if not self.strings:

@@ -78,3 +78,4 @@ class Decision:
     patch: Patch | None = None
     action: Action | None = None  # only one that writes or stops
     move: Move | None = None
+    takes_back: bool = False  # the marker that has just been written

@@ -49,6 +49,13 @@ class ArrayCache:
         self._sound.add(number)
         return arrays
 
+    def array(self, number: int, name: str) -> Array:
+        """Once a trace's file has been checked, only this part of it is read."""
+        if number not in self._sound:
+            return self[number][name]
+        with safetensors.safe_open(self._path(number), "numpy") as file:
+            return file.get_tensor(name)
+
     def __setitem__(self, number: int, arrays: dict[str, Array]) -> None:
         files.write_bytes(self._path(number), safetensors.numpy.save(arrays | {"hash": _hash(number, arrays)}))
 

@@ -53,6 +53,9 @@ class ReplayScore:
     state: int | None
     hit: bool
     overran: bool
+    reached: int | None = None
+    doubts: bool | None = None
+    tokens: int | None = None
 
     @staticmethod
     def of(replay: ReplayedStep) -> "ReplayScore":

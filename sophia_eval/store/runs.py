@@ -100,6 +100,9 @@ class ReplayedStep:
     hit: bool
     overran: bool
     text: str
+    reached: int | None = None  # the step's state. None if it overran, or if the reasoning ended in its place
+    doubts: bool | None = None  # it opens with a doubt. Formats 1 and 2 have none of these three
+    tokens: int | None = None
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Origin:
 
     dataset: str
     source: str  # a split, or the hash of a file and of how it was read
-    rules: StepRules
+    rules: StepRules  # those of the release that wrote them. They change no trace, and steps are cut by today's
     model: ModelId | None = None
     dtype: str | None = None
     prompt: str | None = None
@@ -64,7 +64,8 @@ class Origin:
         """What keeps traces of the new origin from joining these."""
         same_model = self.model and new.model and self.model.same(new.model)
         old = replace(self, model=new.model if same_model else self.model, delimiters=self.delimiters or new.delimiters)
-        return files.differences(asdict(replace(old, stopping=self.stopping or new.stopping)), asdict(new))
+        old = replace(old, stopping=self.stopping or new.stopping, rules=new.rules)
+        return files.differences(asdict(old), asdict(new))
 
     def graded(self, trace: Trace, gold: str) -> Trace:
         answer = None if trace.truncated else final_text(trace.response, self.delimiters, trace.thinking)
@@ -72,7 +73,7 @@ class Origin:
         return replace(trace, gold=gold, correct=correct, grader=grading.VERSION)
 
     def steps(self, trace: Trace) -> list[str]:
-        spans = segment(trace.response, self.rules, trace.thinking, self.delimiters)
+        spans = segment(trace.response, StepRules(), trace.thinking, self.delimiters)
         return [trace.response[start:end] for start, end in spans]
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import wordy
 
-from sophia_eval.bank import calibration, prefixes
+from sophia_eval.bank import calibration, health, moves, prefixes
 from sophia_eval.bank.calibration import Outcome, Trial
+from sophia_eval.bank.moves import Move
 from sophia_eval.bank.prefixes import read_trace
 from sophia_eval.bank.presets import choose_layers, preset
-from sophia_eval.bank.recipes import Reading, Recipe, conclude, finish, paper
+from sophia_eval.bank.recipes import Reading, Recipe, advance, conclude, finish, paper
 from sophia_eval.bank.recipes.seal import Seal
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.bank.splits import ROLES, Observed, Splits, split_questions, with_caps
@@ -33,17 +34,48 @@ def observed(count, size=10, **changes):
     steps = [f"step {'x' * step}" for step in range(count)]
     trace = Observed(
         *(0, "q", False, False, True, count * size, pieces(count, size), steps),
-        *(None, None, lambda: values, lambda: values, lambda: 0),
+        *(None, None, lambda: values, lambda: values + 0.5, lambda: values, lambda: 0),
     )
     return replace(trace, **changes)
 
 
 def test_pools_look_forward_and_skip_first_and_last_steps():
-    moves = paper.gather(paper.transitions(observed(7), [0, 0, 0, 0, 1, 1, 2]))
-    assert {move: pool.size for move, pool in moves.items()} == {(0, 0): 2, (0, 1): 1, (1, 1): 1, (1, 2): 1}
-    assert {name: vector.item() for name, vector in paper.directions(moves, 3).items()} == pytest.approx(
-        {"exit.0": 3 - 1.5, "exit.1": 5 - 4, "global": 4 - 7 / 3}
-    )
+    seen = moves.gather(moves.at_markers(observed(7), [0, 0, 0, 0, 1, 1, 2]))
+    assert {move[:2]: pool.size for move, pool in seen.items()} == {(0, 0): 2, (0, 1): 1, (1, 1): 1, (1, 2): 1}
+    found = [paper.difference(seen, paper.pools(seen, states)).item() for states in ({0}, {1}, {0, 1, 2})]
+    assert found == pytest.approx([3 - 1.5, 5 - 4, 4 - 7 / 3])
+
+
+def test_advance_values_a_state_by_how_soon_a_right_ending_follows():
+    right, wrong = observed(3, 100), observed(3, 100, number=1)
+    value = advance.values([right, wrong], [[0, 1, 2], [0, 0, 3]], {0})
+    assert value == pytest.approx({0: np.exp(-2) / 3, 1: np.exp(-1), 2: 1, 3: 0})
+
+
+def test_advance_aims_at_valued_states_and_away_from_stays_and_doubts():
+    trace = observed(6, steps=["a", "So b", "So c", "So d", " Wait, no.", "So e"])
+    seen = moves.gather(moves.at_ends(trace, [0, 0, 1, 0, 2, 0], trace.lasts()))
+    toward, away = advance.progress(seen, {0}, {0: 0.1, 1: 0.5, 2: 0.9})
+    assert (toward, set(away)) == ({Move(0, 1): 0.5, Move(0, None): 1.0}, {Move(0, 0), Move(0, 2, doubts=True)})
+    assert paper.difference(seen, (toward, away)).item() == pytest.approx((0.5 * 1.5 + 5.5) / 1.5 - (0.5 + 3.5) / 2)
+
+
+@pytest.mark.parametrize(
+    ("count", "signal", "caution"),
+    [(200, 3, ""), (200, 0, "does not separate unseen steps"), (10, 3, "has only 10 crossers and has only 10 stayers")],
+)
+def test_a_vector_with_few_steps_or_no_signal_is_called_noise(count, signal, caution):
+    rng = np.random.default_rng(0)
+
+    def steps(count):
+        return [(Move(0, to), rng.standard_normal((2, 8)) + signal * to) for to in (0, 1) for _ in range(count)]
+
+    seen = moves.gather(steps(count))
+    sides = {"exit.0": paper.pools(seen, {0})}
+    support = health.support(seen, sides, {"exit.0": paper.difference(seen, sides["exit.0"])}, steps(300))
+    fitted = replace(wordy.bank().recipes["paper"], summary={"vectors": support})
+    found = Recipe(wordy.bank(recipes={"paper": fitted})).cautions()
+    assert [each.partition(" (")[0] for each in found] == [f"C0 {caution}"] * bool(caution)
 
 
 def test_conclude_weighs_each_token_once_and_each_trace_once():

@@ -83,8 +83,10 @@ def test_all_conditions_in_one_launch_are_the_run_and_fill_lm_evals_table(pipeli
     results = launch(pipeline.arguments | {"condition": "all"}, ["sophia_starter"], tmp_path)
     rows = launch(pipeline.arguments | {"condition": "all"}, ["sophia_hit_rate"], tmp_path, limit=None)["results"]
     stored, launched = Scores.load(pipeline.run), launches.load_one(tmp_path)
-    assert (launched.answers, launched.replays) == (stored.answers, stored.replays)
-    assert cli("report", tmp_path).out == cli("report", pipeline.run).out
+    assert (launched.answers, launched.replays) == (
+        stored.answers,
+        tuple(each for each in stored.replays if each.condition != "global"),
+    )
     assert cli("check", tmp_path, "--baseline", pipeline.run).code == 3  # paired, but too few
     assert "sophia_starter (paper, all conditions, alpha 0.3)" in make_table(results)
     for condition in CONDITIONS:

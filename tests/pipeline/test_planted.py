@@ -1,7 +1,8 @@
 """import, build and run on a model with known directions.
 
-A step is a marker, a comma and one of four letters, and its letter is its state. In the traces, each marker foretells
-the next step's letter, and its embedding carries that letter's planted direction. Left alone, the model writes `a`.
+A step is a marker, a comma, one of four letters and a stop, and its letter is its state. In the traces, its marker and
+its stop each foretell the next step's letter, and carry that letter's planted direction.
+Left alone, the model writes `a`.
 """
 
 import json
@@ -21,6 +22,7 @@ from sophia_eval.reasoning.states import unit
 from sophia_eval.store.runs import Run
 
 MARKERS = dict(zip("abcd", [" Wait", " But", " Hmm", " Maybe"], strict=True))
+STOPS = dict(zip("abcd", [".", "!", "?", "\n"], strict=True))
 PLANTED = dict(zip("abcd", np.eye(tiny.WIDTH)[-4:], strict=True))
 
 
@@ -28,7 +30,8 @@ def trace(rng):
     letters = [rng.choice("abcd")]
     while len(letters) < 20:
         letters.append(letters[-1] if rng.random() < 0.4 else rng.choice("abcd"))
-    return letters[0] + "." + "".join(f"{MARKERS[after]},{now}." for now, after in pairwise(letters[1:]))
+    steps = [f"{MARKERS[after]},{now}{STOPS[after]}" for now, after in pairwise(letters)]
+    return "".join(steps).partition(",")[2]
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +47,8 @@ def planted(tmp_path_factory, cli):
     head[words.vocab["a"], len(follows) - 1] = 0.1  # the choice of a letter is close, and no other is
     for index, (letter, marker) in enumerate(MARKERS.items()):
         embedding[words.vocab[marker], len(follows) - 2] = 1
+        [stop] = words.encode(STOPS[letter])
+        embedding[stop, len(follows) - 3] = embedding[stop, index - 4] = 1
         embedding[words.vocab[marker], index - 4] = head[words.vocab[letter], index - 4] = 1
     rng = random.Random(0)
     lines = [json.dumps({"question": f"Q{number}", "response": trace(rng), "gold": 1}) for number in range(60)]
@@ -107,10 +112,11 @@ def test_the_planted_directions_are_recovered(planted):
             cosine(planted.bank.vectors[f"exit.{state}"], sum(PLANTED[other] for other in others) / 3 - PLANTED[letter])
             > 0.97
         )
+        odds = dict.fromkeys(others, 0.15) | {letter: 0.55}
         for goal in others:
-            expected = PLANTED[goal] - sum(PLANTED[other] for other in others if other != goal) / 2
+            expected = PLANTED[goal] - sum(odds[other] * PLANTED[other] for other in "abcd" if other != goal) / 0.85
             assert cosine(planted.bank.vectors[f"goto.{state}.{planted.state[goal]}"], expected) > 0.97
-        assert planted.bank.recipes["paper"].summary["states"][state]["separation"] == 1
+        assert planted.bank.recipes["paper"].summary["vectors"][f"exit.{state}"]["separation"] == 1
 
 
 def test_the_recovered_direction_steers(planted):
@@ -134,7 +140,9 @@ def test_goto_reaches_the_state_asked_for(planted, letter):
 @pytest.mark.parametrize(("min_dwell", "letters"), [(2, "aacaacaac"), (3, "aaacaaaca")])
 def test_the_gate_waits_for_min_dwell_and_steers_one_step(planted, min_dwell, letters):
     steering = Steering("goto", target=planted.state["c"], min_dwell=min_dwell)
-    [made] = planted.generator.generate(["Why?"], "starter", planted.bank, steering=steering, max_tokens=34)
+    [made] = planted.generator.generate(
+        ["Why?"], "starter", planted.bank, steering=steering, max_tokens=34 + 2 * letters.count("c")
+    )
     assert "".join(made.text[step.end - 2] for step in made.steps) == letters
     assert [step.state for step in made.steps] == [*(planted.state[letter] for letter in letters[:-1]), None]
     assert [step.steered for step in made.steps] == [letter == "c" for letter in letters]

@@ -84,11 +84,13 @@ def test_figures_and_the_command_that_remakes_a_sweep(pipeline, sweep, cli, tmp_
 
 def test_accuracy_at_a_lower_budget_is_that_of_a_run_with_it(pipeline, cli, tmp_path):
     """A random model is never right, so here a response that ends counts as right."""
-    assert cli(*pipeline.evaluate, "--max-tokens", 60, "--prefixes", 0, "--out", tmp_path).code == 0
-    stored = [replace(each, correct=not each.truncated) for each in Scores.load(pipeline.run).answers]
-    expected = np.mean([not each.truncated for each in Scores.load(tmp_path).answers])
-    assert accuracy_within(stored, [0, 60]) == [0, pytest.approx(expected)]
-    assert 0 < expected < accuracy_within(stored, [100])[0]
+    for budget in (150, 400):
+        arguments = ["--max-tokens", budget, "--prefixes", 0, "--out", tmp_path / str(budget)]
+        assert cli(*pipeline.evaluate, *arguments).code == 0
+    stored = [replace(each, correct=not each.truncated) for each in Scores.load(tmp_path / "400").answers]
+    expected = np.mean([not each.truncated for each in Scores.load(tmp_path / "150").answers])
+    assert accuracy_within(stored, [0, 150]) == [0, pytest.approx(expected)]
+    assert 0 < expected < accuracy_within(stored, [400])[0]
 
 
 def test_adding_arms_or_questions_decodes_only_those(pipeline, cli, tmp_path, decoded):

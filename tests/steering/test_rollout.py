@@ -44,7 +44,7 @@ print(wordy.recite("a. So a. So b is steered", Arm("sophia", "paper"))[1])
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(wordy.__file__).parent, capture_output=True, text=True
     )
-    assert done.stdout == " is steered\n", done.stderr
+    assert done.stdout == " So b is steered\n", done.stderr
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)
@@ -52,9 +52,26 @@ def test_all_conditions_share_the_papers_gate_which_skips_a_state_with_no_vector
     made, patched, _ = recite(LOOP, Arm(condition, "paper"))
     assert [step.state for step in made.steps] == [0, 0, 1, 1, 2, 2, None]  # no gate sees the last
     assert fired(made) == [2, 4]
-    # A marker is known one token late, so the patch runs from the token after that to the same place in the next step.
-    assert patched == ("" if condition == "greedy" else ". So b. So c")
+    # A marker is known one token late. It is written again under the patch, which lasts until the next is known.
+    assert patched == ("" if condition == "greedy" else " So b. So b So c. So c")
     assert made.steered_tokens == len(wordy.Words().encode(patched))
+    assert (made.text, made.tokens) == (LOOP, len(wordy.Words().encode(LOOP)) + 1 + 4 * (condition != "greedy"))
+
+
+def test_a_push_that_goes_on_has_chosen_the_next_marker_already():
+    text = "Take a. So a. So a. So a. So b"
+    assert recite(text, Arm("sophia", "paper"))[0].tokens == len(wordy.Words().encode(text)) + 1 + 2
+
+
+@pytest.mark.parametrize("instead", [" Total b.", "\n\nThen b.", " b"])
+def test_what_takes_a_markers_place_is_one_step_with_or_without_a_marker(instead):
+    made, _, _ = recite("Take a. So a. So x", Arm("sophia", "paper"), instead=f"{instead}\nNow c")
+    assert [made.text[step.start : step.end] for step in made.steps] == ["Take a.", " So a.", f"{instead}\n", "Now c"]
+
+
+def test_a_stop_string_is_found_across_a_marker_that_was_taken_back():
+    made, _, _ = recite("Take a. So a. So x", Arm("sophia", "paper"), instead=" Q b", stop=("a. Q",))
+    assert (made.text, made.ending) == ("Take a. So ", "stop")
 
 
 def test_min_dwell_makes_the_gate_wait():

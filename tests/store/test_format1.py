@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -83,13 +83,16 @@ def test_a_run_opens_and_its_bank_gives_the_same_responses_again(cli, tmp_path, 
     arguments = ["--dataset", "starter", "--limit", 3, "--alpha", 0.3, "--baselines", "cut", "penalty", "nowait"]
     assert cli("run", *MODELS, "--bank", OLD / "bank", "--recipe", recipe, *arguments, "--out", tmp_path).code == 0
     new = Run.load(tmp_path)
-    expected = stored(f"run-{recipe}", "results.json")["answers"]
+    # The paper's push now starts before the marker, so its steered responses are not the old ones.
+    same = {"greedy", "cut", "penalty", "nowait"} | ({"random", "negative", "sophia"} if recipe == "finish" else set())
+    expected = [each for each in stored(f"run-{recipe}", "results.json")["answers"] if each["condition"] in same]
     for each in expected:  # the embedder now reads only what a gate can use
         steps, gated = each["generation"]["steps"], each["condition"] not in ("penalty", "nowait")
         for step in steps[-1:] if gated else steps:
             step["state"] = None
-    assert holds(asdict(new)["answers"], expected)
-    assert new.replays == old.replays
+    assert holds([asdict(each) for each in new.answers if each.condition in same], expected)
+    if recipe == "finish":
+        assert [replace(each, reached=None, doubts=None, tokens=None) for each in new.replays] == list(old.replays)
     assert cli("check", tmp_path, "--baseline", OLD / f"run-{recipe}").code == 3  # comparable, though small
 
 

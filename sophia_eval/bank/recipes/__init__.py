@@ -3,6 +3,7 @@
 import inspect
 import pkgutil
 
+from sophia_eval.bank.recipes.advance import Advance
 from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Signal, Unsupported
 from sophia_eval.bank.recipes.conclude import Conclude
 from sophia_eval.bank.recipes.finish import Finish
@@ -15,9 +16,9 @@ from sophia_eval.errors import SophiaError, first_line, require_choice
 __all__ = ["Action", "BaseRecipe", "Fitted", "History", "Reading", "Recipe", "Signal", "Unsupported"]
 
 RECIPES: dict[str, type[BaseRecipe]] = {
-    recipe.name: recipe for recipe in (Recipe, Global, Goto, Finish, Conclude, Seal, ControlVector)
+    recipe.name: recipe for recipe in (Recipe, Global, Goto, Advance, Finish, Conclude, Seal, ControlVector)
 }
-BUILT_BY_DEFAULT = (Recipe.name, Finish.name, Conclude.name)
+BUILT_BY_DEFAULT = (Recipe.name, Advance.name, Finish.name, Conclude.name)
 
 
 def find_recipe(name: str) -> type[BaseRecipe]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, ClassVar
 
-from sophia_eval.bank import calibration
+from sophia_eval.bank import calibration, health
 from sophia_eval.bank.calibration import Replay
-from sophia_eval.bank.splits import Splits
+from sophia_eval.bank.splits import Observed, Splits
 from sophia_eval.bank.store import Bank, Fitted, Reading
 from sophia_eval.errors import SophiaError
 from sophia_eval.reasoning.generation import Step
@@ -65,6 +65,8 @@ class Action:
         stop: End the response here.
         close: End the thinking with the last piece, as above, but let the model answer at any length.
         only_at: Patch just the tokens whose text holds this.
+        whole_step: Take back the marker that has just been written, so that the patch also chooses how the step opens.
+            The tokens that are taken back count.
 
     Example:
         >>> nudge = Action(patch=False, force=" I should now give my answer.")
@@ -77,6 +79,7 @@ class Action:
     stop: bool = False
     close: bool = False
     only_at: str = ""
+    whole_step: bool = False
 
 
 class BaseRecipe(ABC):
@@ -106,6 +109,7 @@ class BaseRecipe(ABC):
     """
 
     name: ClassVar[str]
+    version: ClassVar[int] = 1  # of a built-in one. It rises with any change to what the method does
     signals: ClassVar[tuple[Signal, ...]] = ()
     aims: ClassVar[bool] = False
     goal: ClassVar[str] = "that closes and repeats no earlier one"  # finishes the sentence "A hit is a next step"
@@ -146,6 +150,14 @@ class BaseRecipe(ABC):
         """All that the recipe needs stored. Raise `Unsupported` if the traces cannot give it."""
 
     @classmethod
+    def refit(cls, fitted: Fitted, traces: Sequence[Observed]) -> dict[str, Array]:
+        """Its vectors again, from other traces. Define it beside `fit`, and every trace can give hit-rate prefixes.
+
+        Each is then scored by vectors that have not seen its question. Without it, only held-out traces give any.
+        """
+        return {}
+
+    @classmethod
     def describe(cls, fitted: Fitted) -> str:
         """What `build` prints about it."""
         return f"{cls.name}: {calibration.describe(fitted.summary.get('calibration', {'alpha': fitted.alpha}))}."
@@ -182,6 +194,21 @@ class BaseRecipe(ABC):
     def direction(self, state: int | None) -> Array | None:
         """[layer, width] over the bank's layers, at any scale. With None, a gate that would patch stays shut."""
         return None
+
+    def global_direction(self) -> Array | None:
+        """One direction for all states, which the control `global` uses in place of each state's own."""
+        return None
+
+    def cautions(self) -> list[str]:
+        """Why each of its directions that may be noise is in doubt."""
+        directions = {state: self.direction(state) for state in self.possible_states}
+        support = self.fitted.summary.get("vectors", {})
+        return [
+            f"{'its vector' if state is None else f'C{state}'} {caution}"
+            for state, direction in directions.items()
+            for name, vector in self.fitted.vectors.items()
+            if vector is direction and name in support and (caution := health.caution(support[name]))
+        ]
 
     def hit(self, state: int | None, step: Step) -> bool:
         """Whether a step that closed after a prefix in `state` is what the steering was for."""

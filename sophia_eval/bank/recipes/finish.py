@@ -8,9 +8,10 @@ import numpy as np
 
 from sophia_eval.bank import calibration
 from sophia_eval.bank.calibration import Replay
+from sophia_eval.bank.moves import Pool
 from sophia_eval.bank.recipes.base import BaseRecipe, History, Signal, Unsupported
-from sophia_eval.bank.recipes.paper import Pool, contrast
-from sophia_eval.bank.splits import Observed, Splits
+from sophia_eval.bank.recipes.paper import contrast
+from sophia_eval.bank.splits import ENOUGH_CORRECT, Observed, Splits, sound
 from sophia_eval.bank.store import Bank, Fitted, Reading
 from sophia_eval.errors import SophiaError
 from sophia_eval.reasoning.states import Array, Scale, unit
@@ -18,7 +19,6 @@ from sophia_eval.reasoning.transcript import Piece
 
 LADDER = (0.0125, 0.018, 0.025, 0.035)
 TOUCHED = 0.1  # the share of correct development traces in which the gate may fire
-_ENOUGH_CORRECT = 10
 _SUPPORT = 5  # pieces in each pool
 _BLOCK = 64  # pieces
 _SHORTEST_PIECE = 4  # tokens: a lone "Wait." says nothing about what is being repeated
@@ -46,12 +46,9 @@ def similarities(pieces: Sequence[Piece], probes: Array, scale: Scale) -> list[f
 def sound_traces(traces: Sequence[Observed]) -> tuple[list[Observed], float]:
     """The traces that steering should leave alone, and the share of them in which the gate may fire.
 
-    A model that is hardly ever right has little to lose. Its traces that end without a repeat stand in.
+    A model that is hardly ever right has little to lose.
     """
-    correct = [trace for trace in traces if trace.correct]
-    if len(correct) >= _ENOUGH_CORRECT:
-        return correct, TOUCHED
-    return [trace for trace in traces if not trace.truncated and not any(trace.repeats)], 2 * TOUCHED
+    return sound(traces), TOUCHED * (1 if sum(bool(trace.correct) for trace in traces) >= ENOUGH_CORRECT else 2)
 
 
 def lowest_threshold(peaks: Iterable[float], touched: float) -> float:
@@ -102,10 +99,10 @@ class Finish(BaseRecipe):
             trace.number: max(similarities(trace.pieces, trace.probes(), scale)[:-1], default=-1.0)
             for trace in traces.development
         }
-        sound, touched = sound_traces(traces.development)
+        spared, touched = sound_traces(traces.development)
         threshold = traces.options.get("threshold")
         if threshold is None:
-            threshold = lowest_threshold((peaks[trace.number] for trace in sound), touched)
+            threshold = lowest_threshold((peaks[trace.number] for trace in spared), touched)
 
         def caught(some: list[Observed]) -> list[int]:
             return [sum(peaks[trace.number] >= threshold for trace in some), len(some)]
@@ -113,7 +110,7 @@ class Finish(BaseRecipe):
         summary = {
             "concluding": concluding.size,
             "going_on": going_on.size,
-            "sound_touched": caught(sound),
+            "sound_touched": caught(spared),
             "cut_off_caught": caught([trace for trace in traces.development if trace.truncated]),
         }
         arrays = {"probe.mean": scale.mean, "probe.std": scale.std}

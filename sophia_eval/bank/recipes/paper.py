@@ -1,17 +1,17 @@
 """The paper's method (Eq. 5-7 and the self-loop gate), and its two variants."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise, permutations
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import permutations
 from typing import Any, ClassVar
 
 import numpy as np
 from tabulate import tabulate
 
-from sophia_eval.bank import calibration, health
+from sophia_eval.bank import calibration, health, moves
 from sophia_eval.bank.calibration import Replay
-from sophia_eval.bank.recipes.base import BaseRecipe, History, Signal, Unsupported
+from sophia_eval.bank.moves import Move, Moves, Pool, Sides, evenly
+from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Signal, Unsupported
 from sophia_eval.bank.splits import Observed, Splits
 from sophia_eval.bank.store import Bank, Fitted, Reading
 from sophia_eval.errors import SophiaError
@@ -22,38 +22,36 @@ from sophia_eval.reasoning.transcript import Piece
 LADDER = (0.00625, 0.0125, 0.025, 0.05)  # up to the strongest alpha in the paper
 _GOTO_SUPPORT = 3  # steps in each pool; the paper's own vectors need only one
 _MOSTLY_ONE_STATE = 0.5
+_STATE_ARRAYS = ("feature.mean", "feature.std", "centroids")
 
 
-@dataclass(frozen=True)
-class Pool:
-    """Steps, as their number and the sum of the residuals [layer, width] at their markers."""
-
-    size: int = 0
-    total: Array | float = 0.0
-
-    def __add__(self, other: "Pool") -> "Pool":
-        return Pool(self.size + other.size, self.total + other.total)
-
-
-Moves = Mapping[tuple[int, int], Pool]  # by a step's state, and the state of the next
-
-
-def crosses(state: int, successor: int) -> bool:
+def crosses(move: Move) -> bool:
     """Eq. 5: a step is a crosser if the next one is in another state, and otherwise a stayer."""
-    return state != successor
+    return move.state != move.successor
 
 
-def pools(moves: Moves, states: Iterable[int]) -> tuple[Pool, Pool]:
+def pools(seen: Moves, states: Container[int]) -> Sides:
     """Eq. 6: the crossers and the stayers among the steps in these states."""
-    own = {move: pool for state in states for move, pool in moves.items() if move[0] == state}
-    crossers = sum((pool for move, pool in own.items() if crosses(*move)), Pool())
-    stayers = sum((pool for move, pool in own.items() if not crosses(*move)), Pool())
-    return crossers, stayers
+    own = [move for move in seen if move.state in states]
+    return evenly(filter(crosses, own)), evenly(move for move in own if not crosses(move))
 
 
 def contrast(toward: Pool, away: Pool) -> Array:
     """Eq. 7: the mean residual of one pool, minus that of the other."""
     return np.asarray(toward.total / toward.size - away.total / away.size)
+
+
+def difference(seen: Moves, sides: Sides) -> Array:
+    return contrast(moves.pool(seen, sides[0]), moves.pool(seen, sides[1]))
+
+
+def ways_between(seen: Moves, count: int) -> Iterator[tuple[str, Sides]]:
+    """For `goto`: a state's steps that go on to the target, and its other steps, where there are enough of both."""
+    for state, target in permutations(range(count), 2):
+        own = [move for move in seen if move.state == state]
+        toward, away = (evenly(move for move in own if (move.successor == target) is side) for side in (True, False))
+        if min(moves.pool(seen, side).size for side in (toward, away)) >= _GOTO_SUPPORT:
+            yield f"goto.{state}.{target}", (toward, away)
 
 
 def self_loop(states: Sequence[int], min_dwell: int = 2) -> bool:
@@ -71,35 +69,13 @@ def step_mean(piece: Piece, probe: Array, earlier: list[tuple[int, Array]]) -> A
     return np.average(probes, axis=0, weights=sizes).astype(np.float32)
 
 
-def own_features(trace: Observed) -> Array:
+def step_features(trace: Observed, own: bool) -> Array:
+    """[step, width], by the target itself or by the embedder."""
+    if not own:
+        return trace.features()
     earlier: list[tuple[int, Array]] = []
     means = [step_mean(piece, probe, earlier) for piece, probe in zip(trace.pieces, trace.probes(), strict=True)]
     return np.stack([mean for mean in means if mean is not None])
-
-
-def transitions(trace: Observed, states: Sequence[int]) -> Iterator[tuple[int, int, Array]]:
-    """(state, next state, residual at the marker) for each step that has a marker and a successor."""
-    for (before, piece), residual in zip(pairwise(trace.pieces), trace.firsts()[1:], strict=True):
-        if before.closes and piece.step + 1 < len(states):
-            yield states[piece.step], states[piece.step + 1], residual
-
-
-def gather(steps: Iterable[tuple[int, int, Array]]) -> Moves:
-    moves: dict[tuple[int, int], Pool] = defaultdict(Pool)
-    for state, successor, residual in steps:
-        moves[state, successor] += Pool(1, residual.astype(np.float64))
-    return dict(moves)
-
-
-def directions(moves: Moves, count: int) -> dict[str, Array]:
-    """Every contrast that has enough steps behind it."""
-    wanted = {"global": pools(moves, range(count))} | {f"exit.{state}": pools(moves, [state]) for state in range(count)}
-    for state, target in permutations(range(count), 2):
-        elsewhere, _ = pools({move: pool for move, pool in moves.items() if move[1] != target}, [state])
-        toward = moves.get((state, target), Pool())
-        if min(toward.size, elsewhere.size) >= _GOTO_SUPPORT:
-            wanted[f"goto.{state}.{target}"] = toward, elsewhere
-    return {name: contrast(toward, away) for name, (toward, away) in wanted.items() if toward.size and away.size}
 
 
 class Recipe(BaseRecipe):
@@ -125,14 +101,38 @@ class Recipe(BaseRecipe):
     signals: ClassVar[tuple[Signal, ...]] = (Signal.FEATURE,)
     goal = "that closes in another state"
 
+    prefix: ClassVar[str] = ""  # before the names of its arrays, which must be unique in a bank
+
     def __init__(self, bank: Bank, target: int | None = None, min_dwell: int = 2) -> None:
         super().__init__(bank, target, min_dwell)
-        arrays = self.fitted.arrays
+        self.clusters = self.states_in(self.fitted)
+        self.require_vector()
+
+    @classmethod
+    def with_states(cls, states: States, own: bool) -> Fitted:
+        arrays = zip(_STATE_ARRAYS, (states.scale.mean, states.scale.std, states.centroids), strict=True)
+        return Fitted(
+            None, {}, {cls.prefix + name: each for name, each in arrays}, {"states_from": "target"} if own else {}
+        )
+
+    @classmethod
+    def states_in(cls, fitted: Fitted) -> States:
         try:
-            self.clusters = States(Scale(arrays["feature.mean"], arrays["feature.std"]), arrays["centroids"])
+            mean, spread, centroids = (fitted.arrays[cls.prefix + name] for name in _STATE_ARRAYS)
+            return States(Scale(mean, spread), centroids)
         except (KeyError, ValueError) as error:
             raise SophiaError(f"the bank's states are damaged ({error}): build it again") from error
-        self.require_vector()
+
+    @classmethod
+    def paths(cls, fitted: Fitted, traces: Sequence[Observed]) -> list[list[int]]:
+        """The state of each step of each trace."""
+        states, own = cls.states_in(fitted), fitted.settings.get("states_from") == "target"
+        return [states.assign(step_features(trace, own)) for trace in traces]
+
+    @classmethod
+    def groups(cls, states: Sequence[int]) -> dict[str, set[int]]:
+        """By the name of each way out, the states whose steps it is made from."""
+        return {f"{cls.prefix}exit.{state}": {state} for state in states} | {f"{cls.prefix}global": set(states)}
 
     @classmethod
     def signals_under(cls, options: Mapping[str, Any]) -> tuple[Signal, ...]:
@@ -143,53 +143,66 @@ class Recipe(BaseRecipe):
     @classmethod
     def fit(cls, traces: Splits, replay: Replay) -> Fitted:
         count, own = traces.options["states"], traces.options.get("states_from") == "target"
-        features = own_features if own else lambda trace: trace.features()
-        clusters = States.fit([features(trace) for trace in traces.fit], count, traces.options["seed"])
+        features = [step_features(trace, own) for trace in traces.fit]
+        draft = cls.with_states(States.fit(features, count, traces.options["seed"]), own)
+        unseen = [*traces.development, *traces.held_out]
+        paths, unseen_paths = cls.paths(draft, traces.fit), cls.paths(draft, unseen)
+        vectors, support = dict[str, Array](), dict[str, Any]()
+        for read, choose in ((_at_markers, cls._ways_out), (_before_markers, ways_between)):
+            seen = moves.gather(read(traces.fit, paths))
+            sides = dict(choose(seen, count))
+            vectors |= {name: difference(seen, each) for name, each in sides.items()}
+            support |= health.support(seen, sides, vectors, read(unseen, unseen_paths))
+        return cls.calibrated(replace(draft, vectors=vectors), paths, support, traces, replay)
 
-        def steps(some: Iterable[Observed]) -> Iterator[tuple[int, int, Array]]:
-            return (step for trace in some for step in transitions(trace, clusters.assign(features(trace))))
+    @classmethod
+    def refit(cls, fitted: Fitted, traces: Sequence[Observed]) -> dict[str, Array]:
+        """Without the vectors of `goto`, which would make a bank four times as large."""
+        seen = moves.gather(_at_markers(traces, cls.paths(fitted, traces)))
+        return {
+            name: difference(seen, sides) for name, sides in cls._ways_out(seen, len(cls.states_in(fitted).centroids))
+        }
 
-        moves = gather(steps(traces.fit))
-        vectors = directions(moves, count)
-        exits = {state: vectors[name] for state in range(count) if (name := f"exit.{state}") in vectors}
-        if not exits:
+    @classmethod
+    def _ways_out(cls, seen: Moves, count: int) -> Iterator[tuple[str, Sides]]:
+        return ((name, both) for name, states in cls.groups(range(count)).items() if all(both := pools(seen, states)))
+
+    @classmethod
+    def calibrated(
+        cls, fitted: Fitted, paths: Sequence[Sequence[int]], support: dict[str, Any], traces: Splits, replay: Replay
+    ) -> Fitted:
+        """With its alpha, and the summary of its states and vectors."""
+        count = traces.options["states"]
+        found = {state: fitted.vectors.get(f"{cls.prefix}exit.{state}") for state in range(count)}
+        if not (exits := {state: vector for state, vector in found.items() if vector is not None}):
             raise Unsupported("no state has both a crosser and a stayer: collect more or longer traces")
-        paths = [clusters.assign(features(trace)) for trace in traces.fit]
-        counts = np.array([[moves.get((old, new), Pool()).size for new in range(count)] for old in range(count)])
-        unseen = ((old, crosses(old, new), at) for old, new, at in steps([*traces.development, *traces.held_out]))
-        fired = [self_loop(pair) and pair[-1] in exits for path in paths for pair in pairwise(path)]
-        summary = health.state_summary(paths, counts, exits, unseen) | {"gate_rate": round(float(np.mean(fired)), 4)}
-        scale = clusters.scale
-        arrays = {"feature.mean": scale.mean, "feature.std": scale.std, "centroids": clusters.centroids}
-        fitted = Fitted(None, vectors, arrays, {"states_from": "target"} if own else {})
         given = traces.options.get("alpha")
         chosen = calibration.strongest_safe(replay, fitted, LADDER) if given is None else {"alpha": given}
-        return replace(fitted, alpha=chosen["alpha"], summary=summary | {"calibration": chosen})
+        summary = health.state_summary(paths, count, exits) | {"vectors": support, "calibration": chosen}
+        return replace(fitted, alpha=chosen["alpha"], summary=summary)
 
     @classmethod
     def describe(cls, fitted: Fitted) -> str:
         summary = fitted.summary
-        rows = [
-            [
-                f"C{state}",
-                *(row[key] for key in ("size", "mean_step", "crossers", "stayers")),
-                "yes" if f"exit.{state}" in fitted.vectors else "missing",
-                row["separation"],
-                " ".join(f"C{name.split('.')[2]}" for name in fitted.vectors if name.startswith(f"goto.{state}.")),
-            ]
-            for state, row in enumerate(summary["states"])
-        ]
-        columns = ["State", "Steps", "Mean step", "Crossers", "Stayers", "Vector", "Unseen AUC", "goto targets"]
+
+        def row(state: int, about: dict[str, Any]) -> list[object]:
+            support = summary["vectors"].get(f"{cls.prefix}exit.{state}", {})
+            verdict = "missing" if not support else "may be noise" if health.caution(support) else "sound"
+            targets = (f"C{name.split('.')[2]}" for name in fitted.vectors if name.startswith(f"goto.{state}."))
+            numbers = (support.get(key) for key in ("toward", "away", "separation"))
+            return [f"C{state}", about["size"], about["mean_step"], *numbers, verdict, " ".join(targets)]
+
+        rows = [row(*each) for each in enumerate(summary["states"])]
+        columns = ["State", "Steps", "Mean step", "Crossers", "Stayers", "Unseen AUC", "Vector", "goto targets"]
+        shown = len(columns) - (not any(each[-1] for each in rows))
         lines = [
-            tabulate(rows, columns, "github", floatfmt=".2f", missingval="-") + "\n",
-            f"{super().describe(fitted)} Its gate would fire at {summary['gate_rate']:.0%} of markers.",
+            f"{super().describe(fitted)} Its gate would fire at {summary['gate_rate']:.0%} of markers.\n",
+            tabulate([each[:shown] for each in rows], columns[:shown], "github", floatfmt=".2f", missingval="-"),
         ]
         if (summary["one_state_traces"] or 0) > _MOSTLY_ONE_STATE:
             lines.append(
-                f"{summary['one_state_traces']:.0%} of traces with three steps or more never leave one state: "
+                f"\n{summary['one_state_traces']:.0%} of traces with three steps or more never leave one state: "
                 "these states follow the problem's topic more than the reasoning."
-                + " Try --states-from target."
-                * (not fitted.settings)
             )
         return "\n".join(lines)
 
@@ -205,11 +218,28 @@ class Recipe(BaseRecipe):
     def fires(self, history: History, open: bool) -> bool:
         return not history.overran and self_loop(history.states, self.min_dwell)
 
+    def act(self, history: History) -> Action:
+        return Action(whole_step=True)
+
     def direction(self, state: int | None) -> Array | None:
-        return self.fitted.vectors.get(f"exit.{state}")
+        return self.fitted.vectors.get(f"{self.prefix}exit.{state}")
+
+    def global_direction(self) -> Array | None:
+        """Only beside the ways out that it stands in for."""
+        return self.fitted.vectors.get(f"{self.prefix}global") if type(self).direction is Recipe.direction else None
 
     def hit(self, state: int | None, step: Step) -> bool:
         return step.state != state
+
+
+def _at_markers(traces: Sequence[Observed], paths: Sequence[Sequence[int]]) -> moves.Steps:
+    return (step for pair in zip(traces, paths, strict=True) for step in moves.at_markers(*pair))
+
+
+def _before_markers(traces: Sequence[Observed], paths: Sequence[Sequence[int]]) -> moves.Steps:
+    """At the last token of each step that has a successor."""
+    pairs = zip(traces, paths, strict=True)
+    return (step for trace, path in pairs for step in moves.at_ends(trace, path, trace.lasts())[:-1])
 
 
 class Global(Recipe):
@@ -222,7 +252,7 @@ class Global(Recipe):
 
 
 class Goto(Recipe):
-    """The paper's gate, pushing from the current state towards a chosen one."""
+    """The paper's gate, pushing from the current state towards a chosen one, by vectors read at a step's last token."""
 
     name = "goto"
     aims = True

@@ -7,8 +7,9 @@ import numpy as np
 
 from sophia_eval.bank import calibration
 from sophia_eval.bank.calibration import Replay
+from sophia_eval.bank.moves import Pool
 from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Unsupported
-from sophia_eval.bank.recipes.paper import Pool, contrast
+from sophia_eval.bank.recipes.paper import contrast
 from sophia_eval.bank.splits import Splits
 from sophia_eval.bank.store import Fitted
 from sophia_eval.reasoning.generation import Step

@@ -115,6 +115,7 @@ class _Row:
             self._pool(self._output, keep)
             return
         self._output = None
+        self._pooler.rewind(keep)
         self._session.truncate(sequence, keep)
         sequence.tokens += tokens[:-1]
         sequence.append(tokens[-1], patch)

@@ -24,6 +24,7 @@ class Driver:
         self._calls: list[tuple[Any, ...]] = []
         self._running: dict[str, VllmRow] = {}
         self._settings = greedy_without_end()
+        self.block: int = llm.llm_engine.vllm_config.cache_config.block_size  # tokens that are cached together
 
     def open(self, tokens: list[int], pooled_from: int, steered: bool, expected: Sequence[int] = ()) -> "VllmRow":
         row = VllmRow(self, tokens, private=steered or bool(self._layers))
@@ -77,8 +78,7 @@ class Driver:
 
     def _submit(self, row: "VllmRow") -> None:
         name = uuid.uuid4().hex
-        # A salt keeps steered keys out of the prefix cache's reach, and makes vLLM read every position that we pool.
-        prompt = {"prompt_token_ids": row.tokens[:]} | ({"cache_salt": name} if row.private else {})
+        prompt = {"prompt_token_ids": row.tokens[:]} | ({"cache_salt": row.salt} if row.salt else {})
         row.request = name, self._llm.llm_engine.add_request(name, prompt, self._settings)
         self._running[name] = row
         self.tell("bind", row.request[1], row.number)
@@ -88,7 +88,9 @@ class VllmRow:
     ready = False  # it is never read ahead
 
     def __init__(self, driver: Driver, tokens: list[int], private: bool) -> None:
-        self.number, self.tokens, self.private = next(_NUMBERS), tokens, private
+        self.number, self.tokens = next(_NUMBERS), tokens
+        # With a salt, vLLM's prefix cache serves a row only its own keys, which have its patches and were pooled.
+        self.salt = uuid.uuid4().hex if private else ""
         self.request: tuple[str, str] | None = None  # its id as we gave it, and as the workers know it
         self._driver = driver
         self._patch: Patch | None = None  # of the last token
@@ -103,14 +105,17 @@ class VllmRow:
     def fork(self) -> Row:
         twin = copy.copy(self)
         twin.number, twin.tokens, twin.request = next(_NUMBERS), self.tokens[:], None
+        twin.salt = self.salt and uuid.uuid4().hex
         self._driver.tell("fork", self.number, twin.number)
         return twin
 
     def extend(self, keep: int, tokens: Sequence[int], patch: Patch | None) -> None:
         if (keep, *tokens) != (len(self.tokens), self._sampled):
             self._driver.withdraw(self)
-            self._driver.tell("switch", self.number, keep, None)
+            self._driver.tell("rewind", self.number, keep)
             self._patch = None
+            if len(self.tokens) // self._driver.block > keep // self._driver.block:
+                self.salt = self.salt and uuid.uuid4().hex  # a cached block holds tokens that were just dropped
         self.tokens[keep:] = tokens
         if patch is not self._patch:
             self._driver.tell("switch", self.number, len(self.tokens) - 1, patch)

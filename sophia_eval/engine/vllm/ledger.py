@@ -58,6 +58,12 @@ class Ledger:
         at = bisect_left(entry.edges, position)
         entry.edges[at:], entry.patches[at:] = [position], [patch]
 
+    def rewind(self, row: int, position: int) -> None:
+        """The tokens from this position on were dropped."""
+        self.switch(row, position, None)
+        if pooler := self._entries[row].pooler:
+            pooler.rewind(position)
+
     def window(self, row: int, head: int, shift: int) -> None:
         self._entries[row].head, self._entries[row].shift = head, shift
 

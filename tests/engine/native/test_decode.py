@@ -81,7 +81,7 @@ def test_greedy_and_alpha_zero_equal_generate(setup):
 @pytest.mark.parametrize("recipe", ["paper", "finish"])
 @pytest.mark.parametrize(("condition", "sign"), [("sophia", 1), ("negative", -1)])
 def test_steering_equals_the_naive_reference(setup, recipe, condition, sign):
-    rules = {"plain_piece": 12, "plain_cap": 12, "fewest_distinct": 0}
+    rules = {"plain_piece": 9, "plain_cap": 9, "fewest_distinct": 0}
     jobs = requests(setup, Arm(condition, recipe), questions=QUESTIONS[:3], max_tokens=70, **rules)
     found = [(result.token_ids, result.generation.steered_tokens) for result in run(setup, jobs)]
     expected = [reference.steer(setup.target, setup.embedder, job.bank, job, recipe, sign) for job in jobs]
@@ -181,8 +181,10 @@ def test_recorded_residuals_are_the_blocks_outputs(setup):
     _, outputs = reference.block_outputs(setup.target, job.prompt + result.token_ids, {})
     rows = torch.stack([outputs[1], outputs[3]], 1)[len(job.prompt) :]
     assert len(result.pieces) > 1
-    for piece, first, mean in zip(result.pieces, result.residuals.firsts, result.residuals.means, strict=True):
+    pooled = result.residuals
+    for piece, first, last, mean in zip(result.pieces, pooled.firsts, pooled.lasts, pooled.means, strict=True):
         if piece.end > piece.start:
+            np.testing.assert_allclose(last, rows[piece.end - 1], atol=2e-3, rtol=1e-3)
             np.testing.assert_allclose(first, rows[piece.start], atol=2e-3, rtol=1e-3)
             np.testing.assert_allclose(
                 mean, torch.nn.functional.normalize(rows[piece.start : piece.end], dim=-1).mean(0), atol=1e-4
@@ -192,7 +194,7 @@ def test_recorded_residuals_are_the_blocks_outputs(setup):
 def test_greedy_replay_gives_back_the_cached_step(setup):
     jobs = requests(setup, Arm("greedy", "paper"))
     whole = max(run(setup, jobs), key=lambda result: len(result.generation.steps))
-    job = jobs[whole.request]
+    job = replace(jobs[whole.request], max_tokens=200)
     closed = [piece for piece in whole.pieces[:-1] if piece.closes][:-1]
     replays = [
         replace(job, prefix=whole.token_ids[: piece.known_at], fires=True, state=0, one_step=True) for piece in closed
@@ -203,7 +205,7 @@ def test_greedy_replay_gives_back_the_cached_step(setup):
         assert result.token_ids == whole.token_ids[: len(result.token_ids)]
         assert len(result.generation.steps) == piece.step + 2
         assert step.overran == cached.overran
-        assert step.overran or (step.start, step.end, step.state) == (cached.start, cached.end, cached.state)
+        assert step.overran or (step.end, step.tokens) == (cached.end, cached.tokens)
 
 
 def test_the_patch_comes_off_when_a_step_overruns(llama):
