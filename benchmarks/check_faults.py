@@ -15,10 +15,12 @@ from tabulate import tabulate
 
 from sophia_eval import cli
 from sophia_eval.bank.shelf import Shelf
-from sophia_eval.engine.generator import Steering
+from sophia_eval.engine.load import LoadOptions
 from sophia_eval.pipeline.plan import Plan
 from sophia_eval.pipeline.run import run
+from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.report import regression
+from sophia_eval.steering.arms import Arm
 from sophia_eval.store.records import Scores
 
 BASELINE = Path(__file__).parents[1] / ".ci" / "baseline"
@@ -27,38 +29,37 @@ COLLAPSING_ALPHA = 0.2
 
 def main(out):
     baseline = Scores.load(BASELINE)
-    model = baseline.settings.model.name
+    model = baseline.setup.model.name
     bank = Shelf(None, model)["starter"]
     vector = bank.vectors["finish"]
 
-    def with_vector(name, other):
+    def with_vector(other):
         fitted = replace(bank.recipes["finish"], vectors={"finish": other})
-        replace(bank, recipes={"finish": fitted}).save(out / "banks" / name)
-        return {"bank": str(out / "banks" / name)}
+        return {"bank": replace(bank, recipes={"finish": fitted})}
 
     noise = np.random.default_rng(0).standard_normal(vector.shape, np.float32)
     cases = {
-        "flipped sign": with_vector("flipped", -vector),
+        "flipped sign": with_vector(-vector),
         "alpha 0": {"alpha": 0.0},
-        "random bank": with_vector("random", noise),
+        "random bank": with_vector(noise),
         f"alpha {COLLAPSING_ALPHA}": {"alpha": COLLAPSING_ALPHA},
         "batch size 16, one thread": {"batch_size": 16, "threads": 1},
     }
     questions, prefixes = (
-        sum(each.condition == "sophia" for each in samples) for samples in (baseline.answers, baseline.replays)
+        sum(each.condition == "finish" for each in samples) for samples in (baseline.answers, baseline.replays)
     )
     rows, threads = [], torch.get_num_threads()
     for name, case in cases.items():
         torch.set_num_threads(case.get("threads", threads))
         folder = out / "-".join(name.replace(",", "").split())
         # `check` reads these two conditions alone.
-        plan = Plan(model, "starter", case.get("bank"), Steering("finish", case.get("alpha")), ("random", "sophia"))
-        scores = Scores.of(
-            run(replace(plan, limit=questions, prefixes=prefixes, batch_size=case.get("batch_size")), folder)
-        )
+        arms = [Arm("finish", each).given(alpha=case.get("alpha")) for each in ("random", "sophia")]
+        starter = find_benchmark("starter")
+        plan = Plan(starter, starter.problems("test")[:questions], arms, case.get("bank", bank), prefixes=prefixes)
+        scores = Scores.of(run(plan, model, LoadOptions(), folder, batch_size=case.get("batch_size")))
         with redirect_stdout(io.StringIO()):
             code = cli.main(["check", str(folder), "--baseline", str(BASELINE)])
-        findings = {finding.name: finding for finding in regression.compare(scores, baseline)}
+        findings = {finding.name: finding for finding in regression.compare(scores, baseline).findings}
         failed = [key for key, finding in findings.items() if finding.verdict != "pass"]
         means = [f"{findings[key].run:.2f}" for key in ("tokens", "truncated", "hit_rate", "overran")]
         changed = len({*scores.answers, *scores.replays} - {*baseline.answers, *baseline.replays})

@@ -16,7 +16,7 @@ import numpy as np
 from tabulate import tabulate
 
 from sophia_eval.report import regression
-from sophia_eval.report.measures import by_condition, each_step
+from sophia_eval.report.measures import by_condition
 from sophia_eval.stats import share as proportion
 from sophia_eval.store.records import Scores
 
@@ -27,39 +27,40 @@ CASES = [
 ]
 
 
-def draw(samples, count, kind, share, rng):
+def draw(samples, recipe, count, kind, share, rng):
     """A baseline's samples, and a run's."""
     groups = by_condition(samples)
-    picks, others = rng.integers(len(groups["greedy"]), size=(2, count))
+    greedy = groups["greedy"] or groups[f"{recipe}/greedy"]
+    picks, others = rng.integers(len(greedy), size=(2, count))
     touched = rng.random(count) < share
     before, after = [], []
-    for condition in ("random", "sophia"):
+    for condition in (f"{recipe}/random", recipe):
         for at, (pick, other) in enumerate(zip(picks, others, strict=True)):
             old = new = groups[condition][pick]
             if touched[at]:
-                new = groups[condition][other] if kind == "noise" else groups["greedy"][pick]
+                new = groups[condition][other] if kind == "noise" else greedy[pick]
             place = {"condition": condition, "question_hash": str(at), "step" if hasattr(old, "step") else "index": 0}
             before.append(replace(old, **place))
             after.append(replace(new, **place))
     return tuple(before), tuple(after)
 
 
-def trial(record, count, kind, share, rng):
+def trial(record, recipe, count, kind, share, rng):
     """Whether the check fails, and by what share the run's tokens rose."""
-    answers, replays = (draw(samples, count, kind, share, rng) for samples in (record.answers, record.replays))
-    baseline, run = (replace(record, answers=a, replays=r) for a, r in zip(answers, replays, strict=True))
-    findings = regression.compare(run, baseline)
-    tokens = next(finding for finding in findings if finding.name == "tokens")
-    return regression.outcome(findings)[1] == 1, tokens.run / tokens.baseline - 1
+    answers, replays = (draw(samples, recipe, count, kind, share, rng) for samples in (record.answers, record.replays))
+    arms = {name: record.arms[name] for name in (f"{recipe}/random", recipe)}
+    baseline, run = (replace(record, arms=arms, answers=a, replays=r) for a, r in zip(answers, replays, strict=True))
+    check = regression.compare(run, baseline)
+    tokens = next(finding for finding in check.findings if finding.name == "tokens")
+    return check.outcome[1] == 1, tokens.run / tokens.baseline - 1
 
 
 def main(folder, recipe, counts):
-    [record] = [each for each in each_step([Scores.load(folder)]) if each.settings.recipe == recipe]
-    rng, rows = np.random.default_rng(0), []
+    record, rng, rows = Scores.load(folder), np.random.default_rng(0), []
     for kind, share in CASES:
         cells, rises = [], []
         for count in counts:
-            failed, risen = zip(*(trial(record, count, kind, share, rng) for _ in range(TRIALS)), strict=True)
+            failed, risen = zip(*(trial(record, recipe, count, kind, share, rng) for _ in range(TRIALS)), strict=True)
             rate = proportion(failed)
             cells.append(f"{100 * rate.value:.1f} [{100 * rate.low:.0f}, {100 * rate.high:.0f}]")
             rises += risen

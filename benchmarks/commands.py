@@ -54,7 +54,7 @@ def prepare(folder, scale):
     run.save(folder / "stored")
     for number in (1, 2):
         own = tuple(each for each in run.answers if each.index % 2 == number - 1)
-        part = replace(run, settings=replace(run.settings, shard=Shard(number, 2)), answers=own)
+        part = replace(run, shard=Shard(number, 2), answers=own)
         part.save(folder / f"part{number}")
     rows = (
         {"question": each.question, "answer": each.gold, "response": f"{each.generation.text} \\boxed{{7}}"}

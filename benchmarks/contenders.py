@@ -16,6 +16,7 @@ from sophia_eval.engine.generator import SteeredGenerator, Steering
 from sophia_eval.engine.load import LoadOptions, load, load_tokenizer
 from sophia_eval.engine.model import Model
 from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.steering.request import Request
 
 GSM8K = find_benchmark("gsm8k")
 # The text and the number of useful tokens of each response: padding and tokens after the end do not count.
@@ -54,7 +55,7 @@ def load_plainly(name: str) -> Model:
 
 
 def _useful(model: Model, tokens: list[int]) -> tuple[str, int]:
-    end = next((at + 1 for at, token in enumerate(tokens) if token in model.end_tokens), len(tokens))
+    end = next((at + 1 for at, token in enumerate(tokens) if token in model.traits.end_tokens), len(tokens))
     return model.tokenizer.decode(tokens[:end]), end
 
 
@@ -93,7 +94,9 @@ def _generate(model: Model, prompts: list[list[int]], tokens: int, size: str) ->
 
 
 def _generate_batch(model: Model, prompts: list[list[int]], tokens: int, size: str) -> Work:
-    config = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=sorted(model.end_tokens) or -1)
+    config = GenerationConfig(
+        max_new_tokens=tokens, do_sample=False, eos_token_id=sorted(model.traits.end_tokens) or -1
+    )
 
     def work() -> list[tuple[str, int]]:
         found = {
@@ -135,10 +138,12 @@ def _ours(
     if conditions != ["greedy"]:
         bank = random_bank(model, embedder) if embedder else Shelf(options.bank, model.name)["gsm8k"]
         bank = _idle(bank) if options.idle else bank
-    arms = tuple(Steering(recipe).arm(condition, bank) for condition in conditions)
+    arms = tuple(Steering(recipe).arm(condition, banked=bool(bank)) for condition in conditions)
     if bank and Signal.FEATURE in find_recipe(recipe).signals:
         generator.embedder(bank)
-    requests = [generator.request("gsm8k", question, options.tokens, arms, bank) for question in questions]
+    requests = [
+        Request(model.tokenizer.chat(GSM8K.prompt(each)), options.tokens, arms, bank, each, each) for each in questions
+    ]
     list(generator.stream([replace(requests[0], prompt=[1, 2], max_tokens=1)]))  # vLLM starts when it is first needed
 
     def work() -> list[tuple[str, int]]:

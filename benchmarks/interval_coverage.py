@@ -14,6 +14,7 @@ from sophia_eval import stats
 SIZES = (24, 50, 100)
 GAINS = (0, 0.005, 0.02, 0.05, 0.1)
 CHURN = (0, 0.02, 0.1)  # the share of answers that turn wrong, and as many more that turn right
+CHANGED = (0.05, 0.15, 1)  # the share of responses whose length steering changes
 
 
 def holds(estimate, truth):
@@ -36,8 +37,9 @@ def tokens(size, gain, changed, trials):
     rng, covered = np.random.default_rng(0), 0
     for _ in range(trials):
         greedy = rng.lognormal(np.log(500) - 0.18, 0.6, size)  # a mean of 500
-        saved = greedy * (rng.random(size) < changed) * rng.normal(gain / changed, 0.25, size)
-        covered += holds(stats.paired(saved.tolist(), None, greedy.mean(), np.inf), 500 * gain)
+        saved = greedy * (rng.random(size) < changed) * rng.normal(min(gain / changed, 0.8), 0.25, size)
+        estimate = stats.paired(saved.tolist(), None, (greedy - saved / 2).mean(), np.inf)
+        covered += holds(estimate, 500 * min(gain, 0.8 * changed))
     return covered / trials
 
 
@@ -59,7 +61,7 @@ def table(trials):
     """By measure and size: the coverage for each true gain, at its worst over the other settings."""
     kinds = {
         "Paired accuracy": lambda size, gain: min(accuracy(size, gain, churn, 5 * trials) for churn in CHURN),
-        "Paired tokens": lambda size, gain: min(tokens(size, gain, changed, trials) for changed in (0.15, 1)),
+        "Paired tokens": lambda size, gain: min(tokens(size, gain, changed, trials) for changed in CHANGED),
         "Hit rate": lambda size, gain: hit_rate(size, gain, trials, paired=False),
         "Paired hit rate": lambda size, gain: hit_rate(size, gain, trials, paired=True),
     }

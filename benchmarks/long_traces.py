@@ -14,10 +14,11 @@ from tabulate import tabulate
 from sophia_eval.engine.generator import SteeredGenerator, Steering
 from sophia_eval.engine.line import Line
 from sophia_eval.engine.native.attention import Pass
+from sophia_eval.engine.native.cpu.attention import InPlace
 
 # The controller is all that a row does between passes: text, segmentation, pooling, gate and patch.
 PARTS = {
-    "attention": [(Pass, "__init__"), (Pass, "attend_joined")],
+    "attention": [(Pass, "__init__"), (InPlace, "__call__")],
     "controller": [(Line, name) for name in ("ask", "push", "decide", "follow")],
 }
 

@@ -33,17 +33,18 @@ def pack(folder, file):
 
 def unpack(file, folder):
     packed = json.loads(file.read_bytes())
-    origin = TypeAdapter(Origin).validate_python(packed["origin"])
+    origin = TypeAdapter(Origin).validate_python(packed["origin"] | {"public": True})
     tokenizer = load_tokenizer(
         origin.model.name, LoadOptions(revision=origin.model.revision).thinking_as(origin.delimiters)
     )
-    questions = QuestionIndex(find_benchmark(origin.dataset).problems(origin.source), loose_key)
+    benchmark = find_benchmark(origin.dataset)
+    questions = QuestionIndex(benchmark.problems(origin.source), lambda each: loose_key(each.question))
     with files.locked(folder):
         writer = TraceWriter(folder, origin)
         for number, row in enumerate(packed["traces"]):
             problem, text = questions.find(row.pop("key")), tokenizer.decode(row["tokens"])
-            trace = Trace(problem.split, problem.index, problem.question, None, text, None, **row)
-            writer[number] = origin.graded(trace, problem.gold)
+            trace = Trace(problem.split, problem.index, problem.question, problem.gold, text, None, **row)
+            writer[number] = origin.graded(trace, benchmark)
         print(f"{len(writer.seal(len(packed['traces'])))} traces in {folder}")
 
 

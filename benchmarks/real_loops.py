@@ -4,6 +4,7 @@ The scale and the threshold are fitted on some correct traces, by `build`'s own 
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,8 @@ from sophia_eval.bank.recipes.finish import TOUCHED, lowest_threshold, similarit
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.load import load
 from sophia_eval.hashing import digest
-from sophia_eval.pipeline.activations import residual_document
+from sophia_eval.pipeline.activations import Corpus
+from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.problems.identity import question_hash
 from sophia_eval.reasoning.states import Scale
 from sophia_eval.store.traces import TraceSet
@@ -30,20 +32,18 @@ def main() -> None:
     parser.add_argument("--development", type=int, default=40)
     parser.add_argument("--reported", type=int, default=60)
     options = parser.parse_args()
-    sound = TraceSet(options.sound)
-    correct = sorted(
-        (trace for trace in sound if trace.correct), key=lambda trace: digest(question_hash(trace.question))
-    )
-    correct = correct[: options.development + options.reported]
-    loops = [(folder.name, trace) for folder in options.looping for trace in TraceSet(folder) if trace.truncated]
     model = load(options.model, num_hidden_layers=options.layer + 1)  # no later layer is read
-    documents, pieces = zip(
-        *(
-            residual_document(trace, sound.origin, model.tokenizer)
-            for trace in [*correct, *(trace for _, trace in loops)]
-        ),
-        strict=True,
-    )
+
+    def traces_in(folder: Path) -> list:
+        traces = TraceSet(folder)
+        corpus = Corpus(traces, find_benchmark(traces.origin.dataset), model.tokenizer)
+        return [(folder.name, trace, partial(corpus.document, number)) for number, trace in enumerate(traces)]
+
+    correct = [each for each in traces_in(options.sound) if each[1].correct]
+    correct.sort(key=lambda each: digest(question_hash(each[1].question)))
+    correct = correct[: options.development + options.reported]
+    loops = [each for folder in options.looping for each in traces_in(folder) if each[1].truncated]
+    documents, pieces = zip(*(read() for *_, read in (*correct, *loops)), strict=True)
     with tqdm(unit=" tokens") as progress:
         pooled = SteeredGenerator(model).backend.pool(documents, (options.layer,), options.window, progress.update)
         found = [(each.means[:, 0], own) for each, own in zip(pooled, pieces, strict=True)]
@@ -68,7 +68,7 @@ def main() -> None:
             f"{len(fires[at])}/{len(near[at]) - 1}",
             max(near[at]),
         ]
-        for at, (name, trace) in enumerate(loops, len(correct))
+        for at, (name, trace, _) in enumerate(loops, len(correct))
     ]
     print(
         tabulate(

@@ -8,6 +8,7 @@ with the first 200 right ones.
 
 import argparse
 import json
+from dataclasses import asdict
 from itertools import permutations
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import numpy as np
 from sophia_eval import cli
 from sophia_eval.grading import grade
 from sophia_eval.reasoning.states import States
+from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.report.analysis import agreement
 from sophia_eval.store.cache import ArrayCache
 
@@ -46,7 +48,9 @@ def analysed(dataset, files, out):
         if code := cli.main(words):
             raise SystemExit(code)
     found = json.loads((out / "analysis" / "analysis.json").read_bytes())
-    cache = ArrayCache(out / "traces", "features", (found["embedder"]["fingerprint"], "bfloat16", None), WINDOW)
+    cache = ArrayCache(
+        out / "traces", "features", (found["embedder"]["fingerprint"], "bfloat16", None), WINDOW, asdict(StepRules())
+    )
     return [cache[number]["features"] for number in range(found["traces"])]
 
 

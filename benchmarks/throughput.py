@@ -14,7 +14,7 @@ from synthetic import SHAPES
 from tabulate import tabulate
 
 from sophia_eval.bank.presets import DEMO_MODEL
-from sophia_eval.engine.native import linear
+from sophia_eval.engine.native.cpu import linear
 
 REAL = ["greedy", "sophia", "hf:32", "hf:64", "hf:128", "hf:auto", "generate_batch"]
 RANDOM = ["greedy", "sophia", "generate:64", "generate:128", "generate_batch"]

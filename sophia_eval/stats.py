@@ -49,13 +49,34 @@ def mean(
 def paired(
     changes: Sequence[float], questions: Questions = None, typical: float = 1.0, largest: float = 1.0
 ) -> Estimate:
-    """The mean of paired differences. One change is at most `largest`, and could well be `typical`.
+    """The mean of paired differences. One change is at most `largest`, and with none seen could well be `typical`.
 
     Steering may change few responses, and a sample then misses changes that happen. So one change in each direction
-    is added, as in Bonett and Price's interval for paired shares.
+    is added, as in Bonett and Price's interval for paired shares. It is as large as the largest that was seen, or as
+    `typical` times the square of the share of questions that did not change, if that is more.
     """
-    size = max(typical, *map(abs, changes))
+    untouched = np.mean(_by_question(np.abs(changes).tolist(), questions)[0] == 0)
+    size = max(typical * float(untouched) ** 2, *map(abs, changes))
     return mean(changes, questions, (-largest, largest), (-size, size))
+
+
+def median(values: Sequence[float], questions: Sequence[Hashable]) -> Estimate:
+    """Woodruff's interval: that of the share of values below the median, read back through their distribution."""
+    value = float(np.median(values))
+    below = mean([(each < value) + (each == value) / 2 for each in values], questions, (0, 1))
+    spread = (below.high - below.low) / 2
+    return Estimate(value, *map(float, np.quantile(values, np.clip([0.5 - spread, 0.5 + spread], 0, 1))))
+
+
+def resampled_means(columns: Sequence[tuple[Sequence[float], Sequence[Hashable]]], seed: str) -> _Floats:
+    """[resample, column]: each column's mean as it is, and then with the same questions drawn anew for all of them."""
+    places = {each: at for at, each in enumerate(dict.fromkeys(columns[0][1]))}
+    rng, count = np.random.default_rng(list(seed.encode())), len(places)
+    weights = np.vstack([np.ones(count), rng.multinomial(count, np.full(count, 1 / count), _RESAMPLES // 2)])
+    numbered = [(np.asarray(values, float), [places[each] for each in questions]) for values, questions in columns]
+    sums = np.array([np.bincount(questions, values, count) for values, questions in numbered])
+    sizes = np.array([np.bincount(questions, minlength=count) for _, questions in numbered])
+    return (weights @ sums.T) / (weights @ sizes.T)
 
 
 def chances_of_loss(tests: Sequence[tuple[Sequence[float], Sequence[Hashable]]]) -> list[float]:

@@ -47,6 +47,7 @@ def pipeline(tmp_path_factory, cli):
     made = SimpleNamespace(model=model, embedder=embedder, traces=root / "traces", bank=root / "bank", run=root / "run")
     made.collect = ["collect", "--model", model, "--dataset", "starter", "--limit", 30, "--max-tokens", 100]
     made.build = ["--model", model, "--embedder", embedder, "--states", 3, "--prefixes", 3, "--alpha", 0.05]
+    made.build += ["--threshold", 0.2]
     made.evaluate = ["run", "--model", model, "--embedder", embedder, "--bank", made.bank, "--dataset", "starter"]
     made.evaluate += ["--limit", 6, "--alpha", 0.3]
     made.arguments = {"pretrained": model, "embedder": embedder, "bank": str(made.bank), "alpha": 0.3}

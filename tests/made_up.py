@@ -4,30 +4,27 @@ from dataclasses import replace
 
 from sophia_eval import grading
 from sophia_eval.reasoning.generation import Generation, Step
-from sophia_eval.steering.conditions import CONDITIONS
+from sophia_eval.steering.arms import CONDITIONS
+from sophia_eval.store.arms import GREEDY, StoredArm, names
 from sophia_eval.store.identity import ModelId
 from sophia_eval.store.records import Scores
-from sophia_eval.store.runs import Answer, ReplayedStep, Run, RunSettings
+from sophia_eval.store.runs import Answer, ReplayedStep, Run, Setup
 
-SETTINGS = RunSettings(
-    model=ModelId("maker/model", "f"),
-    dtype="float32",
-    dataset="gsm8k",
-    questions="q",
-    prompt="p",
-    max_tokens=100,
-    bank="b",
-    states=3,
-    recipe="paper",
-    alpha=0.05,
-    layers=(2, 3),
-    seed=42,
-    target=None,
-    min_dwell=2,
-    conditions=CONDITIONS,
-    prefixes="x",
-    grader=grading.VERSION,
-)
+SETUP = Setup(ModelId("maker/model", "f"), "float32", "gsm8k", "q", "p", 100, grader=grading.VERSION)
+
+
+def recipe(control, method="paper", bank="b", prefixes="x", **settings):
+    pushes = {} if control in ("greedy", "cut") else {"alpha": 0.05, "layers": "2-3"} | settings
+    described = {"bank": bank, "states": 3, "prefixes": prefixes}
+    return StoredArm(method, method, "1", {"min_dwell": 2} | pushes, control, bank, **described)
+
+
+def baseline(method, **settings):
+    return StoredArm(method, method, settings=settings, main=next(iter(settings), ""))
+
+
+def named(arms):
+    return dict(zip(names(arms), arms, strict=True))
 
 
 def answer(condition, index, text="One. So, two."):
@@ -41,22 +38,37 @@ def answer(condition, index, text="One. So, two."):
     return Answer(condition, f"h{index}", "test", index, f"Question {index} {text}", "7", correct, made)
 
 
-def run(count=20, text="One. So, two.", **changes):
-    answers = [answer(condition, index, text) for condition in CONDITIONS for index in range(count)]
+def run(count=20, text="One. So, two.", arm=None, **changes):
+    """`arm` changes the recipe, and `changes` the setup."""
+    arms = named([GREEDY, *(recipe(condition, **arm or {}) for condition in CONDITIONS)])
+    answers = [
+        replace(answer(each.control or "greedy", index, text), condition=name)
+        for name, each in arms.items()
+        if each.control != "greedy"
+        for index in range(count)
+    ]
     replays = [
-        ReplayedStep(
-            condition,
-            f"h{index // 2}",
-            index,
-            index % 2,
-            condition == "sophia" and index < 6,
-            condition == "random",
-            "",
-        )
-        for condition in CONDITIONS
+        ReplayedStep(name, f"h{index // 2}", index, index % 2, each.steers and index < 6, each.control == "random", "")
+        for name, each in arms.items()
+        if each.control
         for index in range(10)
     ]
-    return Run(replace(SETTINGS, **changes), {}, tuple(answers), tuple(replays))
+    return Run(replace(SETUP, **changes), arms, None, {}, tuple(answers), tuple(replays))
+
+
+def of_answers(made, **changes):
+    """From pairs of an arm and, for each question, whether its answer is right and its tokens."""
+    arms = named([arm for arm, _ in made])
+    answers = [
+        Answer(name, f"h{at}", "test", at, f"Q{at}", "7", bool(right), response(tokens, arm.control))
+        for (name, arm), (_, results) in zip(arms.items(), made, strict=True)
+        for at, (right, tokens) in enumerate(results)
+    ]
+    return Scores.of(Run(replace(SETUP, **changes), arms, None, {}, tuple(answers), ()))
+
+
+def response(tokens, steered):
+    return Generation("So.", int(tokens), int(bool(steered)), "end", False, (Step(0, 3, int(tokens)),))
 
 
 def scores(*arguments, **changes):

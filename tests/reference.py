@@ -78,7 +78,7 @@ def steer(target, embedder, bank, request, recipe, sign):
         logits, outputs = block_outputs(target, request.prompt + generated, offsets)
         generated.append(int(logits[-1].argmax()))
         spent += 1
-        if generated[-1] in target.end_tokens or spent == request.max_tokens:
+        if generated[-1] in target.traits.end_tokens or spent == request.max_tokens:
             return generated, steered, overruns
         whole = next(
             text for size in range(len(generated), -1, -1) if not (text := decode(generated[:size])).endswith("\ufffd")

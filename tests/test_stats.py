@@ -1,8 +1,10 @@
 import interval_coverage
+import numpy as np
 import pytest
 from scipy.stats import binomtest
 
 from sophia_eval import stats
+from sophia_eval.report.measures import difference
 
 
 def test_intervals_cover_the_truth_at_our_counts():
@@ -14,6 +16,22 @@ def test_a_paired_gain_is_clear_just_when_an_exact_test_says_so(gained):
     estimate = stats.paired([1] * gained + [0] * (100 - gained))
     assert estimate.low < estimate.value < estimate.high
     assert (estimate.low > 0) == (gained > 0 and binomtest(gained, gained).pvalue < 0.05)
+
+
+def test_a_paired_interval_is_the_same_either_way_round():
+    rng = np.random.default_rng(0)
+    for count in (1, 2, 12, 40):
+        one = rng.lognormal(6, 1, count)
+        other, questions = np.where(rng.random(count) < 0.7, one * rng.random(count), one), list(range(count))
+        there, back = (difference("tokens", *pair, questions, 10**5) for pair in ((one, other), (other, one)))
+        assert (there.low, there.high) == pytest.approx((-back.high, -back.low))
+
+
+@pytest.mark.parametrize("length", [100, 1000])
+def test_an_effect_that_eleven_of_twelve_responses_show_is_clear(length):
+    rng, greedy = np.random.default_rng(0), np.full(12, length)
+    steered = (greedy - [0, *rng.integers(5, 30, 11)] for _ in range(100))
+    assert sum(difference("tokens", each, greedy, list(range(12)), 10**5).high < 0 for each in steered) >= 95
 
 
 def test_copies_of_a_question_do_not_narrow_an_interval():

@@ -1,5 +1,7 @@
 """Tiny random models, a byte-level tokenizer, and banks for them."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import transformers
@@ -11,6 +13,7 @@ from sophia_eval.engine.model import Model
 from sophia_eval.engine.tokenizer import Tokenizer
 from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.reasoning.steps import StepRules
+from sophia_eval.steering.request import Request
 
 WIDTH = 32
 RULES = StepRules(thinking_piece=24, plain_piece=24, thinking_cap=24, plain_cap=24)
@@ -117,6 +120,28 @@ def bank(target, embedder, states=2, threshold=0.4, **changes):
     return Bank(**settings | changes)
 
 
+def every_recipe(target, embedder):
+    two, rng = bank(target, embedder), np.random.default_rng(1)
+    vector = rng.standard_normal((2, WIDTH))
+    probe = {"settled": rng.standard_normal(WIDTH)}, {"bias": -0.5, "threshold": 0.5}
+    states = {f"advance.{name}": each for name, each in two.recipes["paper"].arrays.items()}
+    others = {
+        "advance": Fitted(
+            0.3, {f"advance.exit.{state}": vector for state in (0, 1)}, states, {"states_from": "target"}
+        ),
+        "conclude": Fitted(0.1, {"conclude": vector}, *probe),
+        "seal": Fitted(3.0, {"seal": vector}, settings={"layer": 2}),
+        "gguf": Fitted(0.5, {"gguf": vector}),
+    }
+    return replace(two, recipes=two.recipes | others)
+
+
 def results(generator, requests):
     """In the order of requests, then arms."""
     return sorted(generator.stream(requests), key=lambda result: (result.request, result.arm))
+
+
+def replay(generator, bank, prefix, arms):
+    """The request for the step after a prefix of the starter set."""
+    prompt = generator.model.tokenizer.chat(find_benchmark("starter").prompt(prefix.question))
+    return replace(Request.after(prefix, prompt, bank), arms=arms)

@@ -10,7 +10,7 @@ from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.reasoning.thinking import candidates
 from sophia_eval.steering.request import Request
 from sophia_eval.steering.rollout import Rollout
-from sophia_eval.steering.turn import Setup
+from sophia_eval.steering.turn import Traits
 from sophia_eval.store.identity import ModelId
 
 END = 0
@@ -30,8 +30,8 @@ class Words:
     def decode(self, tokens):
         return "".join(self.words[token] for token in tokens)
 
-    def spellings(self, words):
-        return tuple(token for token, word in enumerate(self.words) if word.strip() in words)
+    def spellings(self, word):
+        return tuple(token for token, each in enumerate(self.words) if each.strip().lower() == word.lower())
 
     def opened_by(self, prompt):
         return next((style for style in candidates(self.delimiters) if style.left_open(self.decode(prompt))), None)
@@ -61,7 +61,7 @@ def recite(
     words = words or Words(delimiters)
     script = deque([*words.encode(text), END])
     request = Request(words.encode(prompt), max_tokens, (arm,), **{"bank": bank()} | options)
-    rollout, patched, banned, decision = Rollout(0, request, Setup(words, frozenset([END]), 999)), [], [], None
+    rollout, patched, banned, decision = Rollout(0, request, Traits(words, frozenset([END]), 999)), [], [], None
 
     def signals(needs):
         ends = [0, *(piece.end for piece in rollout.pieces)]
@@ -81,7 +81,7 @@ def recite(
     while not rollout.ending:
         token = rollout.forced[0] if rollout.forced else script.popleft()
         patched += [token] * bool(decision and decision.patch)
-        banned += [token] * bool(rollout.draws()[0].banned)
+        banned += [token] * bool(rollout.draws()[0].bias)
         [decision] = rollout.decide(signals(rollout.push(token, probability)))
         if needs := apply(decision):
             rollout.decide(signals(needs))

@@ -57,6 +57,10 @@ class Trial:
 class Replay(Protocol):
     """Decodes development responses again under a recipe, from where its gate first fires to their end."""
 
+    @property
+    def given(self) -> float | None:
+        """The alpha that the user chose for this recipe, if any. Nothing need then be calibrated."""
+
     def count(self, fitted: Fitted) -> int:
         """In how many responses the gate fires. It decodes nothing."""
 
@@ -65,6 +69,8 @@ class Replay(Protocol):
 
 def strongest_safe(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> dict[str, Any]:
     """Go down the ladder to the first alpha that does no harm. Gives the calibration's summary, with its `alpha`."""
+    if replay.given is not None:
+        return {"alpha": replay.given}
     count = replay.count(fitted)
     trials: list[Trial] = []
     for alpha in sorted(ladder, reverse=True) if count >= FEWEST_RESPONSES else ():
@@ -76,6 +82,8 @@ def strongest_safe(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> d
 
 def gentlest_that_ends(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> dict[str, Any]:
     """Of the alphas that do no harm, the smallest that ends about as many responses cleanly as any."""
+    if replay.given is not None:
+        return {"alpha": replay.given}
     count = replay.count(fitted)
     trials = replay(fitted, ladder) if count >= FEWEST_RESPONSES else []
     safe = [trial for trial in trials if not trial.harms]
@@ -86,6 +94,8 @@ def gentlest_that_ends(replay: Replay, fitted: Fitted, ladder: Sequence[float]) 
 
 def shortest_safe(replay: Replay, fitted: Fitted, ladder: Sequence[float]) -> dict[str, Any]:
     """Go up the ladder for as long as that saves tokens and does no harm."""
+    if replay.given is not None:
+        return {"alpha": replay.given}
     count = replay.count(fitted)
     trials: list[Trial] = []
     best: Trial | None = None

@@ -10,7 +10,7 @@ from sophia_eval.bank import prefixes
 from sophia_eval.bank.recipes import BaseRecipe
 from sophia_eval.bank.store import Bank, HeldOut, Prefix
 from sophia_eval.errors import SophiaError
-from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.benchmark import Benchmark, find_benchmark
 from sophia_eval.problems.questions import QuestionIndex
 from sophia_eval.reasoning.generation import Generation
 from sophia_eval.reasoning.steps import opens_with_doubt
@@ -32,6 +32,7 @@ def replayable(
     data_dir: str | None = None,
     traces: str | Path | None = None,
     encode: Encode | None = None,
+    task: Benchmark | None = None,
 ) -> list[Prefix]:
     """At most `most` for each state. `traces` supply the text that a bank withholds, and `encode` its tokens."""
     if most == 0:
@@ -41,24 +42,24 @@ def replayable(
     @cache
     def index(split: str) -> QuestionIndex:
         public = split in ("train", "validation", "test")
-        benchmark = find_benchmark(bank.dataset)
+        benchmark = task if task and task.dataset == bank.dataset else find_benchmark(bank.dataset)
         problems = benchmark.problems(split, data_dir) if public else ()
-        return QuestionIndex(problems, lambda question: bank.key(benchmark.bare(question)))
+        return QuestionIndex(problems, lambda problem: bank.key(benchmark.bare(problem)))
 
-    def question(prefix: Prefix) -> str:
+    def with_question(prefix: Prefix) -> Prefix:
         if not (found := index(prefix.split).find(prefix.question_hash, prefix.index)):
             raise SophiaError(
                 f"the bank's question {prefix.split}/{prefix.index} is not in this copy of {bank.dataset}: "
                 "use the data that it was built from"
             )
-        return found.question
+        return replace(prefix, question=found.question, index=found.index)
 
     if not prefixes.fires_at_all_prefixes(recipe):
         logger.warning(
             "this bank has format 1: the hit rate covers only those of its prefixes at which your gate fires"
         )
     chosen = prefixes.choose(recipe, _with_text(bank, traces, encode), most)
-    return [prefix if prefix.question is not None else replace(prefix, question=question(prefix)) for prefix in chosen]
+    return [prefix if prefix.question is not None else with_question(prefix) for prefix in chosen]
 
 
 def outcome(recipe: BaseRecipe, prefix: Prefix, made: Generation, arm: str = "") -> ReplayedStep | None:
@@ -80,7 +81,7 @@ def _with_text(bank: Bank, folder: str | Path | None, encode: Encode | None) -> 
         return list(bank.held_out)
     if folder is None:
         raise TextWithheld(
-            "the bank holds no text from its owner's files, so its hit rate needs the traces that it was built from: "
+            "the bank holds no text from its owner's data, so its hit rate needs the traces that it was built from: "
             "pass traces= or --traces"
         )
     traces = TraceSet(folder)

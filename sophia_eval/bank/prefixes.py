@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from sophia_eval.bank.recipes import BaseRecipe, History, Signal, Unsupported
+from sophia_eval.bank.recipes import BaseRecipe, History, Reading, Signal, Unsupported
 from sophia_eval.bank.splits import Observed
-from sophia_eval.bank.store import HeldOut, Prefix, Reading
+from sophia_eval.bank.store import HeldOut, Prefix
 from sophia_eval.hashing import digest
 from sophia_eval.reasoning.transcript import Piece
 from sophia_eval.store.shards import interleave
@@ -60,7 +60,7 @@ def choose(recipe: BaseRecipe, held_out: Sequence[HeldOut], most: int | None = N
 
 def _prefixes(recipe: BaseRecipe, response: HeldOut, readings: tuple[Reading, ...]) -> Iterator[Prefix]:
     try:
-        blind = type(recipe)(recipe.bank.blind_to(response.key), recipe.target, recipe.min_dwell)
+        blind = recipe.on(recipe.bank.blind_to(response.key))
     except Unsupported:  # its vectors are not among those that were cross-fitted
         return
     places = {piece: at + 1 for at, piece in enumerate(response.pieces)}
@@ -73,7 +73,13 @@ def _prefixes(recipe: BaseRecipe, response: HeldOut, readings: tuple[Reading, ..
 
 def fires_at_all_prefixes(recipe: BaseRecipe) -> bool:
     """False for a new gate on a bank of format 1, which kept only the prefixes of the gate that it was built with."""
-    own_gate = type(recipe).fires is recipe.fitted_by().fires and (recipe.min_dwell == 2 or not recipe.states)
+    changed = recipe.settings.model_dump(exclude_defaults=True).keys() - {
+        "alpha",
+        "layers",
+        "seed",
+        recipe.main_setting,
+    }
+    own_gate = type(recipe).fires is recipe.fitted_by().fires and not changed
     return own_gate or recipe.fitted.prefixes is None
 
 

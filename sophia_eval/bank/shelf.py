@@ -42,9 +42,14 @@ class Shelf:
             raise self.missing(dataset)
         return self.banks[dataset]
 
-    def missing(self, dataset: str) -> SophiaError:
+    def missing(self, dataset: str | None = None) -> SophiaError:
+        if dataset is None:
+            return SophiaError(
+                f"no bank ships for {self._model}: make one with `sophia-eval collect` and `sophia-eval build`, "
+                "and pass it with bank= or --bank"
+            )
         found = f"the bank is for {', '.join(self.banks)}, not" if self.single else f"{self._model} has no bank for"
-        task = f" --task {dataset.removeprefix(TASK_PREFIX)}" * dataset.startswith(TASK_PREFIX)
+        task = " --task NAME_OR_YAML" * dataset.startswith(TASK_PREFIX)
         return SophiaError(
             f"{found} {dataset}: run `sophia-eval collect --model {self._model}{task or f' --dataset {dataset}'} "
             f"--out traces`, then `sophia-eval build traces{task} --out my-bank`, and pass bank=my-bank"
@@ -54,26 +59,22 @@ class Shelf:
 
     def only(self) -> Bank:
         if not self.banks:
-            raise self.missing("DATASET")
+            raise self.missing()
         if len(self.banks) > 1:
             raise SophiaError(f"there are banks for {', '.join(self.banks)}: choose one with bank= or --bank")
         return next(iter(self.banks.values()))
 
-    def find(self, benchmark: Benchmark, transfer: bool = False) -> Bank:
-        """Its own bank. With `transfer`, the only one will do."""
-        own = self.banks.get(benchmark.dataset) or self.banks.get("")
-        return own or (self.only() if transfer else self[benchmark.dataset])
+    def own(self, benchmark: Benchmark) -> Bank | None:
+        return self.banks.get(benchmark.dataset) or self.banks.get("")
 
-    def for_task(self, task: str, transfer: bool = False) -> Bank:
-        """For a task that is not ours: its own bank, or that of the dataset in its name, or the one bank given."""
-        named = next((dataset for dataset in BENCHMARKS if dataset in task.split("_")), None)
-        if own := self.banks.get(TASK_PREFIX + task):
+    def find(self, benchmark: Benchmark, transfer: bool = False) -> Bank:
+        """Its own bank. With `transfer`, the only one will do, or that of a dataset which a task's name holds."""
+        if own := self.own(benchmark):
             return own
-        if named:
-            return self.find(BENCHMARKS[named], transfer)
-        if not (self.single or transfer):
-            raise SophiaError(f"cannot tell which bank suits the task {task}: pass bank= with one bank's folder")
-        return self.only()
+        if not transfer:
+            raise self.missing(benchmark.dataset)
+        words = benchmark.name.removeprefix(TASK_PREFIX).split("_")
+        return next((bank for dataset, bank in self.banks.items() if dataset in words), None) or self.only()
 
 
 def _control_vector(path: Path) -> Bank:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import field, replace
+from dataclasses import asdict, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -23,6 +23,7 @@ from pydantic.dataclasses import dataclass
 
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
+from sophia_eval.method import Reading
 from sophia_eval.problems.identity import KeySet, loose_key, stem_key
 from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.reasoning.thinking import Delimiters
@@ -46,14 +47,6 @@ def _finite(array: np.ndarray) -> np.ndarray:
 
 
 _Arrays = dict[str, Annotated[np.ndarray, AfterValidator(_finite)]]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What a recipe makes of one piece: the state of a step that has closed, a score, or neither."""
-
-    state: NonNegativeInt | None = None
-    score: FiniteFloat | None = None
 
 
 @dataclass(frozen=True)
@@ -195,7 +188,7 @@ class Bank:
             cross_fitted = {name: fitted for name, fitted in self.recipes.items() if fitted.folds}
             recipes = {name: replace(each, vectors=each.folds[fold], folds=()) for name, each in cross_fitted.items()}
             bank = replace(self, recipes=recipes)
-            vars(bank)["hash"] = digest(self.hash, fold)
+            vars(bank)["hash"] = self.hash  # tables name the bank as it is stored
             return bank
 
         return list(map(without, range(FOLDS)))
@@ -208,6 +201,12 @@ class Bank:
     def hash(self) -> str:
         """Of its two files, as they are stored."""
         return _hash(*self._contents())
+
+    def part_hash(self, recipe: str) -> str:
+        """Of all that this recipe reads in it, so that adding another recipe changes none of its results."""
+        fitted = self.recipes[recipe]
+        content = hashlib.sha256(safetensors.numpy.save(fitted.vectors | fitted.arrays)).hexdigest()
+        return digest(content, fitted.settings, self.layers, self.dataset, asdict(self.rules))
 
     def _arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         for fitted in self.recipes.values():

@@ -5,6 +5,7 @@ Our own methods declare a version instead. Comments, docstrings and layout are n
 
 import ast
 import hashlib
+import inspect
 import sys
 import sysconfig
 import uuid
@@ -22,20 +23,36 @@ _LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "p
 _OURS = Path(__file__).resolve().parents[1]
 
 
-@cache
 def code_version(kind: type) -> str:
-    """The versions that our classes among its parents declare, and the hash of the others' code."""
+    """A number that rises with the version of any of our classes among its parents, and a hash of the others' code."""
+    return _code_version(kind)
+
+
+@cache
+def _code_version(kind: type) -> str:
     ours = [vars(each)["version"] for each in kind.__mro__ if _is_ours(each.__module__) and "version" in vars(each)]
     theirs = [each for each in kind.__mro__ if _is_theirs(each)]
     # A class from a notebook has no file, and may read any variable. Its results serve only while it lives.
     fileless = [uuid.uuid4().hex for each in theirs if _file(each.__module__) is None]
     own = [digest(modules_hash(each.__module__ for each in theirs), fileless)] if theirs else []
-    return ".".join(map(str, [*reversed(ours), *own]))
+    return ".".join([str(1 + sum(version - 1 for version in ours)), *own])
 
 
 def modules_hash(names: Iterable[str]) -> str:
     """Over these modules, and the user's own modules that they import."""
     return digest({name: _meaning(ast.parse(path.read_bytes())) for name, path in _with_imports(names).items()})
+
+
+def function_hash(function: Any) -> str:
+    """Over the file that defines it, which lm-eval loads under no importable name, and the user's modules beside it."""
+    found, waiting = dict[Path, Any](), [Path(inspect.getfile(function)).resolve()]
+    while waiting:
+        if (path := waiting.pop()) not in found and path.is_file():
+            found[path] = _meaning(ast.parse(path.read_bytes()))
+            for name in () if _in_library(path) else _imports("", path):
+                beside = path.parent / f"{name.replace('.', '/')}.py"
+                waiting += filter(None, [beside if beside.is_file() else _file(name) if _is_users(name) else None])
+    return digest(function.__qualname__, list(found.values()))
 
 
 def fitted_by_this_code(source: str, kind: type) -> bool:
@@ -95,7 +112,11 @@ def _is_theirs(kind: type) -> bool:
 
 def _is_users(module: str) -> bool:
     path = _file(module)
-    return path is not None and not any(path.is_relative_to(folder) for folder in (*_LIBRARIES, _OURS))
+    return path is not None and not _in_library(path)
+
+
+def _in_library(path: Path) -> bool:
+    return any(path.is_relative_to(folder) for folder in (*_LIBRARIES, _OURS))
 
 
 def _imports(module: str, path: Path) -> Iterator[str]:
@@ -104,5 +125,5 @@ def _imports(module: str, path: Path) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            parent = resolve_name("." * node.level + (node.module or ""), package)
+            parent = resolve_name("." * node.level * bool(package) + (node.module or ""), package)
             yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))

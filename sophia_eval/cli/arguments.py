@@ -15,8 +15,8 @@ from sophia_eval.cli.flags import at_least, finite_number
 from sophia_eval.errors import SophiaError
 from sophia_eval.pipeline import grid
 from sophia_eval.problems.benchmark import BENCHMARKS
-from sophia_eval.problems.questions import QUESTION_ROLES
-from sophia_eval.steering.conditions import CONDITIONS
+from sophia_eval.problems.files.columns import QUESTION_ROLES
+from sophia_eval.steering.arms import CONDITIONS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,8 +66,13 @@ def make_parser() -> _Parser:
     add = command("import", commands.import_)
     add("file", type=Path, help="JSONL, JSON, CSV, xlsx or Parquet, also compressed, or an lm-eval sample log")
     add("--dataset", required=True, choices=BENCHMARKS)
-    flags.output(add, "TRACES")
-    flags.columns(add, (*QUESTION_ROLES, "response", "reasoning"))
+    flags.output(add, "TRACES_OR_RUN")
+    add("--method", metavar="NAME", help="make a run, in which tables call these responses by this name")
+    add("--model", help="with --method: the model that wrote them, as a hub id or a folder")
+    add("--about", metavar="SENTENCE", help="with --method: what it does, for a leaderboard")
+    add("--name", help="with --method: what tables call these questions")
+    add("--data-dir", help="read <dataset>/test.jsonl here, not from the hub (also SOPHIA_DATA_DIR)")
+    flags.columns(add, (*QUESTION_ROLES, "response", "reasoning", "tokens"))
     flags.thinking(add, "TEXT", "which every response then has")
 
     add = command("build", commands.build)
@@ -109,8 +114,19 @@ def make_parser() -> _Parser:
         "--baselines",
         nargs="*",
         metavar="NAME",
-        help="penalty, sampling, nowait, cut (these four if none is named), deer[:CONFIDENCE], budget[:CAP]",
+        help="penalty, sampling, nowait, cut (these four if none is named), nothink, concise, deer[:CONFIDENCE], "
+        "budget[:CAP], or module:Class",
     )
+    add(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for each method that has it; several values make a sweep. For one method, write METHOD@NAME=VALUE",
+    )
+    add("--name", help="what tables call the file of --questions")
+    add("--answer-cue", metavar="TEXT", help="what goes before a forced answer (default: one that the task can read)")
     add("--samples", type=at_least(1), default=1, metavar="K", help="sampled responses to each question")
     add("--gen-kwargs", metavar="NAME=VALUE,...", help="as for lm_eval, such as temperature=0.6,top_p=0.95")
     add("--transfer", action="store_true", help="allow a bank of another dataset or prompt")
@@ -120,7 +136,7 @@ def make_parser() -> _Parser:
     add("--layers", nargs="+", help="as 18-35; several make a sweep (default: the recipe's)")
     add("--seed", type=at_least(0))
     add("--target", type=at_least(0), help="the state that goto aims for")
-    add("--min-dwell", type=at_least(1), default=2, help="steps in one state before the gate fires (default: 2)")
+    add("--min-dwell", type=at_least(1), help="steps in one state before the gate fires (default: 2)")
     add("--traces", help="those that the bank was built from, if it holds no text for its hit rate")
     add("--embedder", help="a local copy of the bank's embedder")
     flags.loading(add)
@@ -136,8 +152,9 @@ def make_parser() -> _Parser:
         "--compare",
         nargs=2,
         metavar="ARM",
-        help="print only the first arm minus the second, such as sophia sophia@seal",
+        help="print only the first arm minus the second, such as conclude budget:256",
     )
+    add("--by", metavar="COLUMN", help="the same tables for each value of a question's column, such as MATH's level")
     add("--plot", choices=("tokens", "alpha", "budget"), help="draw accuracy against this, into a .png, .svg or .pdf")
     add("--format", default="markdown", choices=("markdown", "csv", "latex", "json", "html"))
     add("--out", type=Path, metavar="FILE", help="default: standard output")

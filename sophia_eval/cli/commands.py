@@ -4,15 +4,17 @@ import json
 import sys
 from argparse import Namespace
 from dataclasses import fields
-from itertools import product
+from functools import cache
 from typing import Any, TypeVar
 
 from sophia_eval.bank.presets import DEMO_MODEL
+from sophia_eval.bank.shelf import Shelf
+from sophia_eval.cli.arms import chosen_arms
 from sophia_eval.errors import SophiaError, first_line
-from sophia_eval.problems.benchmark import BENCHMARKS, Benchmark, find_benchmark
-from sophia_eval.problems.questions import Columns
+from sophia_eval.problems.benchmark import BENCHMARKS, Benchmark, Decoding, find_benchmark
+from sophia_eval.problems.files.columns import Columns
 from sophia_eval.reasoning.thinking import complete
-from sophia_eval.steering.conditions import BASELINES, CONDITIONS, USUAL_BASELINES, parse_condition
+from sophia_eval.steering.arms import CONDITIONS, Arm
 from sophia_eval.store import files, launches, runs
 from sophia_eval.store.records import Scores
 from sophia_eval.store.runs import Run
@@ -52,9 +54,9 @@ def _pairs(text: str | None) -> dict[str, Any]:
         raise SophiaError(f"cannot read {text!r} ({first_line(error)}): write name=value,name=value") from error
 
 
-def _generation(text: str | None) -> tuple[int | None, tuple[str, ...] | None, dict[str, Any] | None]:
+def _decoding(text: str | None) -> Decoding:
     if not text:
-        return None, None, None
+        return Decoding()
     from sophia_eval.harness.arguments import parse_request
 
     return parse_request(_pairs(text))
@@ -67,10 +69,12 @@ def _load_options(arguments: Namespace) -> Any:
 
 
 def _task(arguments: Namespace) -> Benchmark | None:
-    given = arguments.num_fewshot, arguments.system_instruction, arguments.metric
+    given = arguments.num_fewshot, arguments.system_instruction, arguments.metric, arguments.enable_thinking
     if arguments.task is None:
-        if given != (None, None, None):
-            raise SophiaError("--num-fewshot, --system-instruction and --metric are for a task: pass --task")
+        if any(each is not None for each in given):
+            raise SophiaError(
+                "--num-fewshot, --system-instruction, --metric and --enable-thinking are for a task: pass --task"
+            )
         return None
     from sophia_eval.harness.benchmark import open_task
 
@@ -85,13 +89,14 @@ def _benchmark(arguments: Namespace) -> Benchmark:
 
 def demo(arguments: Namespace) -> None:
     """Steer a small model out of its loops on synthetic questions, and show one of them."""
-    from sophia_eval.engine.generator import Steering
+    from sophia_eval.engine.load import LoadOptions
     from sophia_eval.pipeline.plan import Plan
     from sophia_eval.pipeline.run import run
     from sophia_eval.report import example, formats
 
-    plan = Plan(DEMO_MODEL, "starter", steering=Steering("finish"), limit=32, prefixes=0)
-    if made := run(plan, arguments.out / "run", arguments.overwrite):
+    benchmark, arms = find_benchmark("starter"), [Arm("finish", each) for each in CONDITIONS]
+    plan = Plan(benchmark, benchmark.problems("test")[:32], arms, Shelf(None, DEMO_MODEL)["starter"], prefixes=0)
+    if made := run(plan, DEMO_MODEL, LoadOptions(), arguments.out / "run", overwrite=arguments.overwrite):
         scores, page = Scores.of(made), arguments.out / "report.html"
         files.write_bytes(page, formats.text([scores], "html").encode())
         print(f"{example.story(scores)}\nEvery response, and all tables: {page}\n\n{_AFTER_THE_DEMO}")
@@ -107,8 +112,10 @@ def collect(arguments: Namespace) -> None:
     traces = collect(
         arguments.model,
         _load_options(arguments),
+        benchmark,
         problems,
         arguments.out,
+        public=benchmark.is_public(arguments.data_dir),
         max_tokens=arguments.max_tokens,
         shard=arguments.shard,
         limit=None if bank else arguments.limit,
@@ -121,14 +128,35 @@ def collect(arguments: Namespace) -> None:
 
 
 def import_(arguments: Namespace) -> None:
-    """Grade and cache traces that were made elsewhere."""
-    from sophia_eval.pipeline.importing import import_traces
+    """Grade responses that were made elsewhere, and keep them as traces, or with --method as a run."""
+    from sophia_eval.pipeline import importing, outside
 
     given = arguments.think_start_token, arguments.think_end_token
     delimiters, columns = complete(*given) if any(given) else None, Columns.of(vars(arguments))
-    _summarise(
-        import_traces(arguments.file, arguments.dataset, arguments.out, columns, delimiters, arguments.overwrite)
+    if bool(arguments.method) != bool(arguments.model):
+        raise SophiaError("a run needs both --method and --model: give both, or neither to import traces")
+    if not arguments.method:
+        _summarise(
+            importing.import_traces(
+                arguments.file, arguments.dataset, arguments.out, columns, delimiters, arguments.overwrite
+            )
+        )
+        return
+    from sophia_eval.report import formats
+
+    @cache
+    def tokenizer() -> Any:
+        from sophia_eval.engine.load import LoadOptions, load_tokenizer
+
+        return load_tokenizer(arguments.model, LoadOptions())
+
+    made = outside.import_run(
+        *(arguments.file, find_benchmark(arguments.dataset), _take(outside.Source, arguments), columns, delimiters),
+        count=lambda text: len(tokenizer().encode(text)),
+        out=arguments.out,
+        overwrite=arguments.overwrite,
     )
+    print(formats.text([Scores.of(made)], "markdown"))
 
 
 def build(arguments: Namespace) -> None:
@@ -136,46 +164,36 @@ def build(arguments: Namespace) -> None:
     from sophia_eval.bank.recipes import BUILT_BY_DEFAULT
     from sophia_eval.pipeline.build import BuildSettings, build, describe
 
-    _task(arguments)
+    traces = TraceSet(arguments.traces, task=_task(arguments))
     settings = _take(BuildSettings, arguments, recipes=tuple(arguments.recipe or BUILT_BY_DEFAULT))
     options = _load_options(arguments)
-    bank = build(arguments.traces, arguments.out, settings, options, arguments.batch_size, arguments.overwrite)
+    bank = build(traces, arguments.out, settings, options, arguments.batch_size, arguments.overwrite)
     print(describe(bank, settings.recipes))
 
 
 def run(arguments: Namespace) -> None:
     """Answer the questions and replay the prefixes under every condition, and print the tables."""
-    from sophia_eval.engine.generator import Steering
     from sophia_eval.pipeline.plan import Plan
     from sophia_eval.pipeline.run import run
     from sophia_eval.report import formats
 
-    recipes = arguments.recipe or ["gguf" if str(arguments.bank).endswith(".gguf") else "paper"]
-    first, *others = (
-        _take(Steering, arguments, recipe=recipe, alpha=alpha, layers=layers)
-        for recipe, layers, alpha in product(recipes, arguments.layers or [None], arguments.alpha or [None])
-    )
-    wanted = () if arguments.baselines is None else dict.fromkeys(arguments.baselines or USUAL_BASELINES)
-    if strays := [name for name in wanted if parse_condition(name)[0] not in BASELINES]:
-        raise SophiaError(f"{strays[0]} is no baseline: name it to --conditions")
-    baselines = sorted(wanted, key=lambda name: BASELINES.index(parse_condition(name)[0]))
-    budget, stop, sampling = _generation(arguments.gen_kwargs)
+    benchmark, decoding = _benchmark(arguments), _decoding(arguments.gen_kwargs)
+    arms, bank = chosen_arms(arguments, benchmark)
+    sources = arguments.data_dir, arguments.questions, Columns.of(vars(arguments))
     plan = _take(
         Plan,
         arguments,
-        dataset=_benchmark(arguments).name,
-        steering=first,
-        variants=others,
-        conditions=(*(name for name in CONDITIONS if name in ("greedy", *arguments.conditions)), *baselines),
-        max_tokens=arguments.max_tokens or budget,
-        stop=stop,
-        sampling=sampling,
-        options=_load_options(arguments),
-        columns=Columns.of(vars(arguments)),
+        benchmark=benchmark,
+        problems=[] if arguments.limit == 0 else benchmark.problems("test", *sources)[: arguments.limit],
+        arms=arms,
+        bank=bank,
+        decoding=Decoding(arguments.max_tokens).over(decoding),
+        cue=arguments.answer_cue,
     )
-    made = run(plan, arguments.out, arguments.overwrite)
-    if made and plan.shard:
-        print(f"Shard {plan.shard} is in {arguments.out}. When all are done, join them with `sophia-eval merge`.")
+    how = {name: getattr(arguments, name) for name in ("shard", "batch_size", "overwrite")}
+    made = run(plan, arguments.model, _load_options(arguments), arguments.out, **how)
+    if made and made.shard:
+        print(f"Shard {made.shard} is in {arguments.out}. When all are done, join them with `sophia-eval merge`.")
     elif made:  # under a launcher, only the first process has it
         print(formats.text([Scores.of(made)], "markdown"))
 
@@ -193,11 +211,11 @@ def report(arguments: Namespace) -> None:
 
     found = launches.load_all(arguments.runs)
     if arguments.plot:
-        made = formats.figure(found, arguments.plot, arguments.out.suffix[1:] if arguments.out else "")
+        made = formats.figure(found, arguments.plot, arguments.out.suffix[1:] if arguments.out else "", arguments.by)
     else:
-        made = formats.text(found, arguments.format, arguments.compare).encode(errors="replace")
+        made = formats.text(found, arguments.format, arguments.compare, arguments.by).encode(errors="replace")
     if arguments.out:
-        files.write_bytes(arguments.out, made)
+        files.write_output(arguments.out, made)
     else:
         sys.stdout.buffer.write(made)
 
@@ -212,13 +230,13 @@ def record(arguments: Namespace) -> None:
 def regrade(arguments: Namespace) -> None:
     """Mark a stored run's responses with this release's grader, without decoding, and store it as a new run."""
     old = Run.load(arguments.run)
-    if old.settings.dataset not in BENCHMARKS:
-        raise SophiaError(f"{old.settings.dataset} was marked by its own task: repeat the run to mark it again")
+    if old.setup.dataset not in BENCHMARKS:
+        raise SophiaError(f"{old.setup.dataset} was marked by its own task: repeat the run to mark it again")
     new = old.regraded()
     files.require_empty(arguments.out)
     new.save(arguments.out)
     changed = sum(before.correct != after.correct for before, after in zip(old.answers, new.answers, strict=True))
-    print(f"grader {old.settings.grader} to {new.settings.grader}: {changed} of {len(new.answers)} verdicts changed")
+    print(f"grader {old.setup.grader} to {new.setup.grader}: {changed} of {len(new.answers)} verdicts changed")
 
 
 def leaderboard(arguments: Namespace) -> None:
@@ -236,15 +254,15 @@ def check(arguments: Namespace) -> int:
         run, baseline = (
             launches.load_one(folder, arguments.dataset, regrade=True) for folder in (arguments.run, arguments.baseline)
         )
-        findings = regression.compare(run, baseline, dict(arguments.tolerance), arguments.other_weights)
+        found = regression.compare(run, baseline, dict(arguments.tolerance), arguments.other_weights)
     except SophiaError as error:
         if arguments.junit:
-            files.write_bytes(arguments.junit, regression.junit_error(str(error)))
+            files.write_output(arguments.junit, regression.junit_error(str(error)))
         raise
-    print(regression.summary(findings, run, baseline))
+    print(regression.summary(found))
     if arguments.junit:
-        files.write_bytes(arguments.junit, regression.junit(findings))
-    return regression.outcome(findings)[1]
+        files.write_output(arguments.junit, regression.junit(found))
+    return found.outcome[1]
 
 
 def analyze(arguments: Namespace) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sophia_eval.problems.benchmark import BENCHMARKS
-from sophia_eval.problems.questions import QUESTION_ROLES
+from sophia_eval.problems.files.columns import QUESTION_ROLES
 from sophia_eval.store.shards import Shard
 
 Add = Callable[..., Any]
@@ -80,6 +80,7 @@ def task(add: Add) -> None:
     add("--num-fewshot", type=at_least(0), help="in place of the task's own number of examples")
     add("--system-instruction", help="for the task")
     add("--metric", metavar="NAME[,FILTER]", help="the task's that marks right or wrong (default: its first)")
+    add("--enable-thinking", action="store_const", const=True, help="as lm_eval's enable_thinking=True, for a task")
 
 
 def questions(add: Add) -> None:

@@ -10,7 +10,7 @@ from sophia_eval.engine.model import Model
 from sophia_eval.engine.sampling import Ask, Chosen
 from sophia_eval.errors import SophiaError
 from sophia_eval.reasoning.states import Array
-from sophia_eval.steering.controller import Patch
+from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Pooled
 
 Advance = Callable[[int], object]  # is told how many more tokens are done

@@ -6,15 +6,15 @@ from contextlib import ExitStack
 
 import torch
 
-from sophia_eval.bank.recipes import Signal
 from sophia_eval.bank.store import Bank
 from sophia_eval.engine.backend import Advance, Backend, Batch, Load
 from sophia_eval.engine.line import Line
 from sophia_eval.engine.native.backend import NativeBackend
 from sophia_eval.engine.native.reader import Reader, open_reader
+from sophia_eval.method import Signal
 from sophia_eval.steering.request import Request, Result, require_room
 from sophia_eval.steering.rollout import Rollout
-from sophia_eval.steering.turn import Setup
+from sophia_eval.steering.turn import Traits
 
 _MEMORY_SHARE = 0.5  # of free memory, for the target's cache
 _JOINT_SHARE = 0.7  # for that and the embedder's together
@@ -25,20 +25,20 @@ def generate(
 ) -> Iterator[Result]:
     """Drive a `Rollout` for each request, and give every arm's result as it ends."""
     model = backend.model
-    setup = Setup(model.tokenizer, model.end_tokens, model.context)
+    traits = model.traits
     groups: dict[NativeBackend | None, dict[int, Request]] = defaultdict(dict)
     for number, request in enumerate(requests):
         require_room(len(request.prompt) + len(request.prefix), model.context, request.sample)
-        embeds = Signal.FEATURE in setup.signals(request)
+        embeds = Signal.FEATURE in traits.signals(request)
         groups[embedders(request.bank) if embeds and request.bank else None][number] = request
     for embedder, group in groups.items():
-        yield from _decode(backend, embedder, group, setup, advance)
+        yield from _decode(backend, embedder, group, traits, advance)
 
 
 def _decode(
-    backend: Backend, embedder: NativeBackend | None, requests: dict[int, Request], setup: Setup, advance: Advance
+    backend: Backend, embedder: NativeBackend | None, requests: dict[int, Request], traits: Traits, advance: Advance
 ) -> Iterator[Result]:
-    load = _load(list(requests.values()), setup, backend.batch_size)
+    load = _load(list(requests.values()), traits, backend.batch_size)
     with ExitStack() as scope:
         target_share, embedder_share = _shares(backend, embedder)
         batch = scope.enter_context(backend.batch(load, target_share))
@@ -47,7 +47,7 @@ def _decode(
         while waiting or lines:
             with torch.inference_mode():
                 while waiting and len(lines) < backend.batch_size:
-                    lines.append(Line(Rollout(*waiting.popleft(), setup), batch, reader, load.read))
+                    lines.append(Line(Rollout(*waiting.popleft(), traits), batch, reader, load.read))
                 running = _as_many_as_fit(lines, reader)
                 lines = _decide(_write(lines[:running], batch, advance), reader) + lines[running:]
                 results = [result for line in lines if line.rollout.ending for result in line.close()]
@@ -60,14 +60,14 @@ def _with_prefixes_together(requests: dict[int, Request]) -> list[tuple[int, Req
     return sorted(requests.items(), key=lambda each: each[1].prompt + each[1].prefix if each[1].prefix else [])
 
 
-def _load(requests: list[Request], setup: Setup, batch_size: int) -> Load:
-    patched = {layer for each in requests for policy in setup.policies(each) if policy for layer in policy.layers}
-    probes = [each.probe for each in requests if Signal.PROBE in setup.signals(each)]
+def _load(requests: list[Request], traits: Traits, batch_size: int) -> Load:
+    patched = {layer for each in requests for policy in traits.policies(each) for layer in policy.layers}
+    probes = [each.probe for each in requests if Signal.PROBE in traits.signals(each)]
     return Load(
         patched=tuple(sorted(patched)),
         read=tuple(dict.fromkeys([*requests[0].record, *probes])),
         rows=min(len(requests), batch_size) * max(len(each.arms) for each in requests),
-        longest=max(len(each.prompt) + each.limit(setup.context) for each in requests),
+        longest=max(len(each.prompt) + each.limit(traits.context) for each in requests),
     )
 
 

@@ -3,7 +3,7 @@
 import platform
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -11,10 +11,10 @@ from typing import Any, overload
 
 import torch
 
-from sophia_eval.bank.presets import parse_layers, preset, probe_layer
+from sophia_eval.bank.presets import probe_layer
 from sophia_eval.bank.recipes import find_recipe
 from sophia_eval.bank.shelf import Shelf, check_delimiters, check_prompt, check_shape, check_weights, embedder_source
-from sophia_eval.bank.store import Bank, Prefix
+from sophia_eval.bank.store import Bank
 from sophia_eval.engine import decode
 from sophia_eval.engine.backend import Backend
 from sophia_eval.engine.load import LoadOptions, load, read_tokenizer
@@ -27,29 +27,27 @@ from sophia_eval.errors import SophiaError
 from sophia_eval.problems.benchmark import Prompt, find_benchmark
 from sophia_eval.problems.identity import question_hash
 from sophia_eval.reasoning.generation import Generation
-from sophia_eval.steering.arms import Arm, Sampling
-from sophia_eval.steering.conditions import GATED, REPETITION_PENALTY, parse_condition
-from sophia_eval.steering.controller import Policy
+from sophia_eval.steering.arms import CONTROLS, SEED, Arm, Sampling
 from sophia_eval.steering.request import Request, Result
 from sophia_eval.store.identity import ModelId
-
-_SEED = 42  # without a bank; `build` has the same default
 
 
 @dataclass(frozen=True)
 class Steering:
-    """How to use a bank. What is None comes from the bank.
+    """A recipe with its settings. What is None comes from the bank, or from the recipe's own defaults.
 
     Args:
-        recipe: `paper`, `finish`, `conclude`, `seal`, `global`, `goto`, `gguf`, or your own as `module:Class`.
+        recipe: `paper`, `advance`, `finish`, `conclude`, `seal`, `global`, `goto`, `gguf`, or yours as `module:Class`.
         alpha: The strength of Eq. 9.
         layers: Those to patch, among the bank's, as `18-35`, `20` or `3+7-9`.
         seed: Of the random control, and of the `sampling` baseline.
         target: The state that `goto` aims for.
         min_dwell: Steps in one state before the paper's gate fires.
+        settings: Any others that the recipe or the baseline declares.
 
     Example:
-        >>> gentle = Steering("finish", alpha=0.0125, layers="20-29")
+        >>> Steering("finish", alpha=0.0125).arm("random")
+        Arm(method='finish', control='random', settings={'alpha': 0.0125})
     """
 
     recipe: str = "paper"
@@ -57,43 +55,26 @@ class Steering:
     layers: str | int | None = None
     seed: int | None = None
     target: int | None = None
-    min_dwell: int = 2
+    min_dwell: int | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        find_recipe(self.recipe)
+        kind = find_recipe(Arm.parse(self.recipe).method)
         if self.seed is not None and type(self.seed) is not int:
             raise SophiaError(f"seed is {self.seed!r}: give a whole number")
+        if self.target is not None and "target" not in kind.Settings.model_fields:
+            raise SophiaError(f"the recipe {kind.name} takes no target state: leave it out, or choose goto")
 
-    @property
-    def layer_numbers(self) -> tuple[int, ...] | None:
-        return None if self.layers is None else parse_layers(self.layers)
-
-    def arm(
-        self, condition: str, bank: Bank | None, sampling: Sampling | None = None, recommended: Sampling | None = None
-    ) -> Arm:
-        """One of the four conditions, or a baseline, with every default filled in. `recommended` is the model's."""
-        name, (condition, setting) = condition, parse_condition(condition)
-        sampling = sampling or Sampling()
-        if condition == "penalty":
-            sampling = replace(sampling, repetition_penalty=REPETITION_PENALTY)
-        elif condition == "sampling":
-            seed = (bank.seed if bank else _SEED) if self.seed is None else self.seed
-            sampling = replace(recommended or Sampling(temperature=1.0), seed=seed)
-        if bank is None and condition in GATED:
-            raise SophiaError(f"the condition {condition} needs a bank: build one with `sophia-eval build`")
-        if bank is None or condition not in (*GATED, "greedy"):
-            return Arm(condition, sampling=sampling, label="" if setting is None else name, setting=setting)
-        layers = self.layer_numbers
-        arm = Arm(condition, self.recipe, self.alpha, layers, self.seed, self.target, self.min_dwell, sampling)
-        policy = Policy(arm, bank)
-        return replace(arm, alpha=policy.alpha, layers=policy.layers, seed=policy.seed)
-
-
-def recommended_sampling(name: str, generation_config: Any) -> Sampling:
-    """The generation config's settings, else the model card's where a preset has them, else transformers' defaults."""
-    names = ("temperature", "top_k", "top_p", "min_p")
-    settings = {name: value for name in names if (value := getattr(generation_config, name)) is not None}
-    return Sampling(**{"temperature": 1.0, "top_k": 50, **preset(name).sampling, **settings})
+    def arm(self, condition: str = "sophia", banked: bool = True) -> Arm:
+        """A condition of the recipe, or a baseline. Without a bank, no recipe watches `greedy`."""
+        if condition in CONTROLS and (banked or condition != "greedy"):
+            common = {name: getattr(self, name) for name in ("alpha", "layers", "seed", "target", "min_dwell")}
+            arm = Arm.parse(self.recipe).under(condition).given(**common)
+        elif (arm := Arm.parse(condition)).is_recipe:
+            raise SophiaError(f"{condition} is a recipe, and no condition: name it with recipe= or --recipe")
+        arm = replace(arm, settings={**self.settings, **arm.settings})
+        arm.kind.checked(arm.settings)
+        return arm
 
 
 def environment(model: Model) -> dict[str, Any]:
@@ -156,7 +137,6 @@ class SteeredGenerator:
         self.backend: Backend = (
             VllmBackend(model, batch_size) if isinstance(model, Served) else NativeBackend(model, batch_size, compile)
         )
-        self.recommended = recommended_sampling(model.name, model.network.generation_config)
         self._embedder = embedder
         self._embedders: dict[ModelId | None, NativeBackend] = {}
 
@@ -196,49 +176,33 @@ class SteeredGenerator:
         alone = isinstance(questions, str) or (len(questions) > 0 and isinstance(questions[0], Mapping))
         prompts: list[Any] = [questions] if alone else list(questions)
         benchmark = find_benchmark(dataset) if dataset else None
-        if not isinstance(bank, Bank) and (bank is not None or condition in GATED):
+        steering = steering or Steering()
+        arms = (steering.arm(condition, banked=bank is not None),)
+        if not isinstance(bank, Bank) and (bank is not None or arms[0].is_recipe):
             shelf = Shelf(bank, self.model.name)
             bank = shelf.find(benchmark, transfer) if benchmark else shelf.only()
         if bank and benchmark and not transfer:
             check_prompt(bank, self.model.tokenizer.prompt_hash(benchmark))
-        arms = ((steering or Steering()).arm(condition, bank, sampling, self.recommended),)
-        requests, turns = [], Counter[str]()
+        if sampling is None:
+            sampling = Sampling(seed=(bank.seed if bank else SEED) if steering.seed is None else steering.seed)
+        requests, turns, profile = [], Counter[str](), self.model.profile
         for prompt in prompts:
-            request = self.request(dataset, prompt, max_tokens, arms, bank)
-            requests.append(request.again(turns[request.sample]) if arms[0].sampling.temperature else request)
+            text = _question_in(prompt)
+            posed = benchmark.prompt(text) if benchmark and isinstance(prompt, str) else prompt
+            request = Request(self.model.tokenizer.chat(posed), max_tokens, arms, bank, text, question_hash(text))
+            request = profile.asked_by(arms[0], replace(request, sampling=sampling, posed=posed))
+            requests.append(request.again(turns[request.sample]))
             turns[request.sample] += 1
         made = [result.generation for result in sorted(self.stream(requests), key=lambda result: result.request)]
         return made[0] if alone else made
-
-    def request(
-        self, dataset: str | None, question: Prompt, max_tokens: int, arms: tuple[Arm, ...], bank: Bank | None
-    ) -> Request:
-        benchmark = find_benchmark(dataset) if dataset and isinstance(question, str) else None
-        text = _question_in(question)
-        tokens = self.model.tokenizer.chat(benchmark.prompt(text) if benchmark else question)
-        return Request(tokens, max_tokens, arms, bank, text, question_hash(text), benchmark.stop if benchmark else ())
-
-    def replay(self, bank: Bank, prefix: Prefix, arms: tuple[Arm, ...], fires: bool = True) -> Request:
-        """A request for the one step that follows a held-out prefix, whose question has been looked up."""
-        assert prefix.question is not None
-        budget = len(prefix.tokens) + bank.rules.longest_step
-        request = self.request(bank.dataset, prefix.question, budget, arms, bank.blind_to(prefix.question_hash))
-        return replace(
-            request,
-            sample=prefix.question_hash,
-            stop=(),
-            prefix=list(prefix.tokens),
-            fires=fires,
-            state=prefix.state,
-            readings=prefix.readings,
-            one_step=True,
-        )
 
     def stream(self, requests: Sequence[Request], label: str | None = None) -> Iterator[Result]:
         """The result of every arm of every request, in the order in which they end. `label` names a progress bar."""
         for bank in {request.bank for request in requests if request.bank}:
             self.check(bank)
-        for bank in {request.bank for request in requests if request.bank and any(arm.recipe for arm in request.arms)}:
+        for bank in {
+            request.bank for request in requests if request.bank and any(arm.is_recipe for arm in request.arms)
+        }:
             self.backend.expect(bank.layers, [probe_layer(bank.layers)])
         limits = [each.limit(self.model.context) for each in requests]
         budgets = [limit - len(each.prefix) for limit, each in zip(limits, requests, strict=True) for _ in each.arms]

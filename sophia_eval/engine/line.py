@@ -6,12 +6,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from sophia_eval.bank.recipes import Signal
 from sophia_eval.engine.backend import Batch
 from sophia_eval.engine.native.reader import Reader
 from sophia_eval.engine.sampling import Ask
+from sophia_eval.method import Signal
 from sophia_eval.reasoning.states import Array
-from sophia_eval.steering.conditions import PATCHED
 from sophia_eval.steering.request import Result
 from sophia_eval.steering.rollout import Rollout
 from sophia_eval.steering.turn import Decision, Need
@@ -23,7 +22,7 @@ class Line:
     def __init__(self, rollout: Rollout, batch: Batch, embedder: Reader | None, layers_read: tuple[int, ...]) -> None:
         request = rollout.request
         self.rollout = rollout
-        steered = any(arm.condition in PATCHED for arm in request.arms)
+        steered = any(arm.patches for arm in request.arms)
         # The newest token joins the row only once its patch is known.
         pooled_from = len(request.prompt) + rollout.pooled_from
         self.row = batch.open(request.prompt + request.prefix[:-1], pooled_from, steered, request.expected)
@@ -74,7 +73,8 @@ class Line:
         residuals = self.row.pooled(len(layers)) if layers else None
         self.row.close()
         self.release_text()
-        return [replace(result, residuals=residuals) for result in self.rollout.results()]
+        embedded = len(self.text.head) + self.text.length if self.text and self.text.length else 0
+        return [replace(result, residuals=residuals) for result in self.rollout.results(embedded)]
 
     def release_text(self) -> None:
         if self.text and self._embedder:

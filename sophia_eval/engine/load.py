@@ -23,13 +23,12 @@ from transformers import (
 from transformers.utils import cached_file
 
 from sophia_eval.engine.checkpoint import Checkpoint
-from sophia_eval.engine.model import Model, Served, context_length, served_context
-from sophia_eval.engine.native.compact import compact
-from sophia_eval.engine.native.kernels import has_int8
+from sophia_eval.engine.model import Model, Profile, Served, context_length, served_context, traits
 from sophia_eval.engine.tokenizer import Tokenizer
 from sophia_eval.engine.vllm import options as vllm_options
 from sophia_eval.errors import SophiaError, first_line, require_choice
 from sophia_eval.reasoning.thinking import Delimiters
+from sophia_eval.store.identity import ModelId, public_name
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +73,8 @@ class LoadOptions:
         settled = replace(self, device=device, dtype=self.dtype or ("bfloat16" if fast else "float32"))
         if self.quantize is not None:
             require_choice("quantize", self.quantize, ("int8",))
-            if not (settled.float32_on_cpu and has_int8()):
+            on_x86 = torch.backends.quantized.engine in ("x86", "fbgemm") and torch.backends.mkldnn.is_available()
+            if not (settled.float32_on_cpu and on_x86):
                 raise SophiaError("quantize=int8 runs on an x86 CPU, in float32: leave it out, or the device and dtype")
         return settled
 
@@ -136,10 +136,6 @@ def read_config(name: str, options: LoadOptions) -> Any:
     return config
 
 
-def read_context(name: str, options: LoadOptions) -> int:
-    return served_context(context_length(read_config(name, options)), options.engine_args)
-
-
 def read_generation_config(name: str, options: LoadOptions) -> Any:
     try:
         return GenerationConfig.from_pretrained(name, revision=options.revision)
@@ -147,12 +143,24 @@ def read_generation_config(name: str, options: LoadOptions) -> Any:
         return GenerationConfig.from_model_config(read_config(name, options))
 
 
-def read_fingerprint(name: str, options: LoadOptions) -> str:
+def read_id(name: str, options: LoadOptions) -> ModelId:
     """Without loading the model, where its checkpoint has the usual layout."""
     config = read_config(name, options)
     with loading(name):
         checkpoint = Checkpoint.find(name, revision=options.revision)
-        return checkpoint.fingerprint(config) if checkpoint else load(name, options, is_target=False).id.fingerprint
+        return (
+            ModelId(public_name(name), checkpoint.fingerprint(config))
+            if checkpoint
+            else load(name, options, is_target=False).id
+        )
+
+
+def read_profile(name: str, options: LoadOptions) -> Profile:
+    """For settled options."""
+    config, tokenizer = read_config(name, options), load_tokenizer(name, options).checked()
+    context = served_context(context_length(config), options.engine_args)
+    known = traits(name, config, read_generation_config(name, options), tokenizer, context)
+    return Profile(read_id(name, options), str(options.dtype), options.precision, tokenizer, known)
 
 
 def auto_class(config: Any) -> Any:
@@ -243,6 +251,8 @@ def assemble(
     model = Model(read(narrow or options.dtype), tokenizer, name)
     identity = model.named(fingerprint, checkpoint.revision) if checkpoint and fingerprint else model.id
     if narrow or options.quantize:
+        from sophia_eval.engine.native.cpu.compact import compact
+
         try:
             compact(model.network, options.quantize)
             model.quantize = options.quantize

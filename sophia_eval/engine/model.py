@@ -2,14 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from sophia_eval.bank.presets import preset
 from sophia_eval.engine.checkpoint import Checkpoint, fingerprint_as_loaded, sample_fingerprint
 from sophia_eval.engine.tokenizer import Tokenizer
 from sophia_eval.errors import SophiaError
+from sophia_eval.hashing import digest
+from sophia_eval.method import Method
+from sophia_eval.problems.benchmark import Verbatim
+from sophia_eval.steering.arms import Arm, Sampling
+from sophia_eval.steering.request import Request
+from sophia_eval.steering.turn import Traits
 from sophia_eval.store.identity import ModelId, public_name
 
 
@@ -28,9 +36,58 @@ def end_tokens(generation_config: Any, tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset(token for token in tokens if token is not None)
 
 
-def stopping(context: int, tokens: frozenset[int]) -> tuple[int, ...]:
-    """What ends a response but is no part of a checkpoint's fingerprint, for the keys of caches."""
-    return context, *sorted(tokens)
+def recommended_sampling(name: str, generation_config: Any) -> Sampling:
+    """The generation config's settings, else the model card's where a preset has them, else transformers' defaults."""
+    names = ("temperature", "top_k", "top_p", "min_p")
+    settings = {name: value for name in names if (value := getattr(generation_config, name)) is not None}
+    return Sampling(**{"temperature": 1.0, "top_k": 50, **preset(name).sampling, **settings})
+
+
+@dataclass(frozen=True)
+class Profile:
+    """All that a run must know of a model before it decodes. It can be read without loading any weights."""
+
+    id: ModelId
+    dtype: str
+    quantize: str | None
+    tokenizer: Tokenizer
+    traits: Traits
+
+    @property
+    def context(self) -> int:
+        return self.traits.context
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return self.traits.end_tokens
+
+    def asked_by(self, arm: Arm, request: Request) -> Request:
+        """With the prompt as this arm's method would have it."""
+        method, posed = self.traits.policy(arm, request.bank).method, request.posed
+        if request.prefix or (method.thinks and type(method).prompt is Method.prompt):
+            return request
+        if chat := (posed.chat if isinstance(posed, Verbatim) else None if isinstance(posed, str) else posed):
+            last = max(at for at, message in enumerate(chat) if message["role"] == "user")
+            posed = [
+                each | {"content": method.prompt(each["content"])} if at == last else each
+                for at, each in enumerate(chat)
+            ]
+        else:
+            posed = type(posed)(method.prompt(str(posed)))  # type: ignore[arg-type]
+        tokenizer = self.tokenizer
+        prompt = tokenizer.chat(posed, request.thinking) if method.thinks else tokenizer.without_thinking(posed)
+        return replace(request, prompt=prompt)
+
+    @cached_property
+    def key(self) -> str:
+        """Of all in it that decides a response. The context counts through each response's own limit."""
+        numerics = self.id.fingerprint, self.dtype, self.quantize
+        return digest(numerics, sorted(self.end_tokens), str(self.tokenizer.delimiters))
+
+
+def traits(name: str, config: Any, generation_config: Any, tokenizer: Tokenizer, context: int) -> Traits:
+    ends, advice = end_tokens(generation_config, tokenizer), recommended_sampling(name, generation_config)
+    return Traits(tokenizer, ends, context, advice, config.get_text_config().model_type)
 
 
 class Model:
@@ -78,13 +135,13 @@ class Model:
         """All that decides its outputs, for the keys of caches."""
         return self.id.fingerprint, self.dtype, self.quantize
 
-    @cached_property
-    def end_tokens(self) -> frozenset[int]:
-        return end_tokens(self.network.generation_config, self.tokenizer)
+    @property
+    def traits(self) -> Traits:
+        return traits(self.name, self.config, self.network.generation_config, self.tokenizer, self.context)
 
     @property
-    def stopping(self) -> tuple[int, ...]:
-        return stopping(self.context, self.end_tokens)
+    def profile(self) -> Profile:
+        return Profile(self.id, self.dtype, self.quantize, self.tokenizer, self.traits)
 
     @property
     def version(self) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from sophia_eval.steering.controller import Patch
+from sophia_eval.steering.policy import Patch
 
 
 def push(residual: Tensor, offset: Tensor, relative: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from transformers import (
     LogitsProcessorList,
     MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
-    SuppressTokensLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -49,11 +48,11 @@ def choose(logits: Sequence[Tensor], asks: Sequence[Ask]) -> list[Chosen]:
     for line, ask in enumerate(asks):
         for draw in ask.draws if ask.forced is None else ():
             sampling = replace(draw.sampling, seed=0) if draw.sampling.seed else draw.sampling
-            groups[Draw(sampling, draw.banned)][line, draw] = None
+            groups[Draw(sampling, draw.bias)][line, draw] = None
     drawn: dict[tuple[int, Draw], int] = {}
     for settings, members in groups.items():
         scores: Tensor | list[Tensor] = [logits[line] for line, _ in members]
-        if processors := _processors(settings.sampling, settings.banned, logits[0].device):
+        if processors := _processors(settings.sampling, settings.bias, logits[0].device):
             contexts = _contexts([asks[line] for line, _ in members], settings.sampling).to(logits[0].device)
             scores = processors(contexts, torch.stack(list(scores)).float())
         found = _drawn(scores, [draw.chance for _, draw in members]) if settings.sampling.temperature else _best(scores)
@@ -66,13 +65,23 @@ def choose(logits: Sequence[Tensor], asks: Sequence[Ask]) -> list[Chosen]:
     return [chosen(line, ask) for line, ask in enumerate(asks)]
 
 
-def _processors(sampling: Sampling, banned: tuple[int, ...], device: torch.device) -> LogitsProcessorList:
+@dataclass(frozen=True)
+class _Bias:
+    tokens: Tensor
+    amounts: Tensor
+
+    def __call__(self, contexts: Tensor, scores: Tensor) -> Tensor:
+        return scores.index_add(1, self.tokens, self.amounts.expand(len(scores), -1))
+
+
+def _processors(sampling: Sampling, bias: tuple[tuple[int, float], ...], device: torch.device) -> LogitsProcessorList:
     """In the order of `generate`."""
     processors = LogitsProcessorList()
     if sampling.repetition_penalty != 1:
         processors.append(RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
-    if banned:
-        processors.append(SuppressTokensLogitsProcessor(banned, device))
+    if bias:
+        tokens, amounts = (torch.tensor(each, device=device) for each in zip(*bias, strict=True))
+        processors.append(_Bias(tokens, amounts.float()))
     if sampling.temperature:
         processors.append(TemperatureLogitsWarper(float(sampling.temperature)))
         processors += [TopKLogitsWarper(int(sampling.top_k))] if sampling.top_k else []

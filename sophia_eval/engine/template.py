@@ -38,12 +38,12 @@ class Template:
         """For `apply_chat_template`: the user's, with the date fixed."""
         return self.given | {"chat_template": _FIXED_CLOCK * ("strftime_now" in self.source) + self.source}
 
-    def prompt(self, prompt: Prompt) -> str:
-        """With thinking on. If the last message is the model's, it goes on with that."""
+    def prompt(self, prompt: Prompt, thinking: bool | None = True) -> str:
+        """With `enable_thinking` set so, unless the user has set it. A last message of the model's is left open."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         turns = [each | {"content": self._content(each["content"])} for each in messages]
         begun = messages[-1]["role"] == "assistant"
-        return self._render(turns, add_generation_prompt=not begun, continue_final_message=begun)
+        return self._render(turns, add_generation_prompt=not begun, continue_final_message=begun, thinking=thinking)
 
     @cached_property
     def turn_start(self) -> str:
@@ -97,11 +97,10 @@ class Template:
             return False
         raise SophiaError("the model's chat template leaves the user's message out: mend it, or use another model")
 
-    def _render(self, turns: list[dict[str, Any]], **options: Any) -> str:
+    def _render(self, turns: list[dict[str, Any]], thinking: bool | None = True, **options: Any) -> str:
+        switch = {} if thinking is None else {"enable_thinking": thinking}
         try:
-            return self.backend.apply_chat_template(
-                turns, tokenize=False, **{"enable_thinking": True} | self.arguments | options
-            )
+            return self.backend.apply_chat_template(turns, tokenize=False, **switch | self.arguments | options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise SophiaError(
                 f"the model's chat template fails ({first_line(error)}): mend it, or use another model"

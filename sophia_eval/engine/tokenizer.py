@@ -7,7 +7,7 @@ from typing import Any
 from sophia_eval.engine.template import Template, style_among
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
-from sophia_eval.problems.benchmark import Benchmark, Prompt
+from sophia_eval.problems.benchmark import Benchmark, Prompt, Verbatim
 from sophia_eval.reasoning.thinking import Delimiters, candidates, complete
 
 _HOW = "think_start_token and think_end_token (--think-start-token and --think-end-token)"
@@ -32,7 +32,7 @@ class Tokenizer:
         has_template = backend.chat_template or "chat_template" in (template_args or {})
         self.template = Template(backend, template_args or {}) if has_template else None
         self._given = self._text(start), self._text(end)
-        self._spellings: dict[tuple[str, ...], tuple[int, ...]] = {}
+        self.add_bos: bool | None = None  # lm-eval's `add_bos_token`
 
     @cached_property
     def delimiters(self) -> Delimiters | None:
@@ -68,16 +68,30 @@ class Tokenizer:
     def encode(self, text: str, special: bool = False) -> list[int]:
         return self.backend.encode(text, add_special_tokens=special, verbose=False)
 
-    def chat(self, prompt: Prompt) -> list[int]:
-        """In the model's template, with thinking on. A model without a template gets the bare text."""
-        if self.template:
-            return self.encode(self.template.prompt(prompt))
-        text = prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
-        return self.encode(text, special=True)
+    def rendered(self, prompt: Prompt, thinking: bool | None = True) -> str:
+        """In the model's template, with its switch for thinking set so. A model without one gets the bare text."""
+        if self.template and not isinstance(prompt, Verbatim):
+            return self.template.prompt(prompt, thinking)
+        return prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
+
+    def chat(self, prompt: Prompt, thinking: bool | None = True) -> list[int]:
+        """The tokens of a prompt. A task's get a beginning-of-text token where lm-eval would give them one."""
+        text, bos = self.rendered(prompt, thinking), self.backend.bos_token
+        if self.template and isinstance(prompt, str) and not isinstance(prompt, Verbatim):
+            return self.encode(text)
+        return self.encode(text, special=self.add_bos is not False and not (bos and text.startswith(bos)))
+
+    def without_thinking(self, prompt: Prompt) -> list[int]:
+        """By the template's own switch where it has one. Otherwise the response is begun with empty thinking."""
+        tokens = self.chat(prompt, thinking=False)
+        opened = self.opened_by(tokens)
+        if not (style := opened or self.delimiters) or (not opened and tokens != self.chat(prompt, thinking=True)):
+            return tokens
+        return tokens + self.encode(f"{'' if opened else style.start}\n\n{style.end}\n\n")
 
     def prompt_hash(self, benchmark: Benchmark) -> str:
         """Names a benchmark's instruction inside this chat template."""
-        return digest(self.chat(benchmark.empty_prompt))
+        return digest(self.chat(benchmark.empty_prompt, benchmark.thinking))
 
     def opened_by(self, prompt: Sequence[int]) -> Delimiters | None:
         """The thinking that a prompt leaves open, by its template or by a `gen_prefix`. The user's words open none."""
@@ -87,17 +101,16 @@ class Tokenizer:
             text = "".join(text.rpartition(start)[1:])
         return next((style for style in candidates(self.delimiters) if style.left_open(text)), None)
 
-    def spellings(self, words: tuple[str, ...]) -> tuple[int, ...]:
-        """Every token that spells one of the words, in any case and with any edge punctuation."""
-        if words not in self._spellings:
-            wanted = {word.lower() for word in words}
-            self._spellings[words] = tuple(token for token, text in enumerate(self._bare_tokens) if text in wanted)
-        return self._spellings[words]
+    def spellings(self, word: str) -> tuple[int, ...]:
+        """Every token that spells the word, in any case and with any edge punctuation."""
+        return tuple(self._by_word.get(word.lower(), ()))
 
     @cached_property
-    def _bare_tokens(self) -> list[str]:
-        texts = self.backend.batch_decode([[token] for token in range(len(self.backend))])
-        return [text.strip(" \n\t.,!-").lower() for text in texts]
+    def _by_word(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for token, text in enumerate(self.backend.batch_decode([[token] for token in range(len(self.backend))])):
+            found.setdefault((text.strip(" \n\t.,!-") or text).lower(), []).append(token)
+        return found
 
     def _spell(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -1,10 +1,11 @@
-"""Any generative lm-eval task as a benchmark, with its own prompt, examples, filters and metric."""
+"""Any generative lm-eval task as a benchmark, with its own requests, filters and metric."""
 
 import copy
 import inspect
+import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,50 +14,45 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 
+from sophia_eval.bank.user_code import function_hash
 from sophia_eval.errors import SophiaError, first_line, require_choice
 from sophia_eval.harness import registration
 from sophia_eval.harness.arguments import parse_request
-from sophia_eval.harness.tasks import AnswerTask
 from sophia_eval.hashing import digest
-from sophia_eval.problems.benchmark import TASK_PREFIX, Benchmark, Prompt, remember
-from sophia_eval.problems.questions import Columns, Problem
+from sophia_eval.problems.benchmark import BOXED_CUE, TASK_PREFIX, Benchmark, Posed, Prompt, Verbatim
+from sophia_eval.problems.files.columns import Columns
+from sophia_eval.problems.questions import Problem, labels_in, with_copies_numbered
 
-_EXAMPLES_SEED = 1234  # lm-eval's own
+LM_EVAL_SEED = 1234  # its default, for few-shot examples and for sampling
 _PROMPT_SETTINGS = ("description", "doc_to_text", "doc_to_choice", "gen_prefix", "num_fewshot", "fewshot_config")
-_MARKING_SETTINGS = ("filter_list", "metric_list", "process_results")
+_MARKING_SETTINGS = ("filter_list", "metric_list", "process_results", "doc_to_choice")
+# Each with what closes it. The first that a task can mark is the one that prompts for a forced answer.
+_CUES = {BOXED_CUE: "}", "\n\nThe answer is ": ".", "\n\nAnswer: ": "", "\n#### ": ""}
+_CUE_TRIALS = 8  # questions
 
 Document = dict[str, Any]
 
 
 def open_task(
-    source: str, examples: int | None = None, system: str | None = None, metric: str | None = None
+    source: str,
+    examples: int | None = None,
+    system: str | None = None,
+    metric: str | None = None,
+    thinking: bool | None = None,
 ) -> Benchmark:
-    """From a stock name or a YAML file. From now on, `find_benchmark` knows it by its name."""
+    """From a stock name or a YAML file."""
     task = _load(source)
-    if isinstance(task, AnswerTask):
+    if ours := getattr(task, "benchmark", None):
         if examples or system or metric:
             raise SophiaError(f"{source} is one of our tasks, which take no examples, system instruction or metric")
-        return remember(task.benchmark)
+        return ours
     config, name = task.config, task.config.task
     if config.output_type != "generate_until":
         raise SophiaError(f"the task {name} scores log-likelihoods, so there is nothing to steer: use a generative one")
     if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False) or config.repeats != 1:
         raise SophiaError(f"the task {name} runs generated code, reads images or repeats itself: run it with lm_eval")
     config.num_fewshot = (config.num_fewshot or 0) if examples is None else examples
-    filters = [each.name for each in task._filters]
-    metrics = [f"{each},{filter}" for each in task.aggregation() for filter in filters]
-    metric = metrics[0] if metric is None else metric if "," in metric else f"{metric},{filters[0]}"
-    require_choice("metric", metric, metrics)
-    budget, stop, _ = parse_request(dict(config.generation_kwargs))
-    return remember(
-        TaskBenchmark(TASK_PREFIX + name, budget=budget, stop=stop or (), metric=metric, task=task, system=system)
-    )
-
-
-def bare_question(document: Document, text: str) -> str:
-    """The question without the task's wording around it, where the document has it in a field of the usual name."""
-    fields = (document.get(name) for name in ("question", "problem"))
-    return next((each for each in fields if isinstance(each, str) and 2 * len(each) >= len(text)), text)
+    return TaskBenchmark.of(task, system=system, metric=metric, thinking=thinking)
 
 
 def right_or_wrong(value: Any) -> bool | None:
@@ -64,12 +60,18 @@ def right_or_wrong(value: Any) -> bool | None:
     return bool(value) if not isinstance(value, list | tuple | dict | str) and value in (0, 1) else None
 
 
-def _spelled(setting: Any) -> Any:
+def posed_by(context: Any, arguments: dict[str, Any]) -> Posed:
+    """From the arguments of one of lm-eval's requests."""
+    prompt = Verbatim(context) if type(context) is str else context
+    return Posed(prompt, parse_request(arguments, of_task=True))
+
+
+def _spelled(setting: Any, spell: Any) -> Any:
     if isinstance(setting, dict):
-        return {name: _spelled(value) for name, value in setting.items()}
+        return {name: _spelled(value, spell) for name, value in setting.items()}
     if isinstance(setting, list):
-        return list(map(_spelled, setting))
-    return inspect.getsource(setting) if inspect.isfunction(setting) else setting
+        return [_spelled(each, spell) for each in setting]
+    return spell(setting) if inspect.isfunction(setting) or inspect.isclass(setting) else setting
 
 
 def _load(source: str) -> Any:
@@ -88,67 +90,93 @@ def _load(source: str) -> Any:
     return task
 
 
-@dataclass
-class _Split:
-    """Prompts are made in order, as lm-eval makes them, since each draws its examples after the one before."""
-
-    documents: list[Document]
-    problems: list[Problem]
-    upcoming: Iterator[Prompt]
-    prompts: list[Prompt] = field(default_factory=list)
-
-    def prompt(self, index: int) -> Prompt:
-        while len(self.prompts) <= index:
-            self.prompts.append(next(self.upcoming))
-        return self.prompts[index]
-
-
 @dataclass(frozen=True, eq=False)
 class TaskBenchmark(Benchmark):
     task: Any = None
+    filter: Any = None  # the one of the task's that marks
+    measure: str = ""  # and its metric
     system: str | None = None
+    layout: str = ""  # how lm-eval was told to lay prompts out, if not as chats with a turn for each example
 
-    @cached_property
-    def _splits(self) -> dict[str, _Split]:
-        return {}
+    @classmethod
+    def of(cls, task: Any, metric: str | None = None, **others: Any) -> "TaskBenchmark":
+        filters = {each.name: each for each in task._filters}
+        metrics = [f"{each},{name}" for each in task.aggregation() for name in filters] or [f",{next(iter(filters))}"]
+        metric = metrics[0] if metric is None else metric if "," in metric else f"{metric},{next(iter(filters))}"
+        require_choice("metric", metric, metrics)
+        measure, name = metric.split(",", 1)
+        common: dict[str, Any] = {
+            "budget": None,
+            "seed": LM_EVAL_SEED,
+            "decoding": parse_request(task.config.generation_kwargs, True),
+        }
+        return cls(TASK_PREFIX + task.config.task, task=task, filter=filters[name], measure=measure, **common, **others)
 
-    @cached_property
-    def _places(self) -> dict[str, list[tuple[_Split, int]]]:
-        return {}
+    @property
+    def metric(self) -> str:
+        return f"{self.measure},{self.filter.name}"
 
     @property
     def empty_prompt(self) -> Prompt:
-        return self._digest(_PROMPT_SETTINGS, self.system)
-
-    @property
-    def marking(self) -> str:
-        return self._digest(_MARKING_SETTINGS)
-
-    def _digest(self, names: tuple[str, ...], *more: object) -> str:
-        """Functions count by their source."""
         settings = self.task.dump_config()
-        return digest(re.sub(r" at 0x[0-9a-f]+", "", repr([*more, *(_spelled(settings.get(each)) for each in names)])))
+        spelled = [self.system, *(_spelled(settings.get(each), inspect.getsource) for each in _PROMPT_SETTINGS)]
+        return digest(re.sub(r" at 0x[0-9a-f]+", "", repr(spelled))) + self.layout
 
-    def prompt(self, question: str) -> Prompt:
-        split, index = self._find(question)[0]
-        return split.prompt(index)
+    def marking(self, problems: Sequence[Problem]) -> str:
+        """Functions count with the files that they come from, and a metric may read any field of a document."""
+        settings = [_spelled(getattr(self.task.config, each), function_hash) for each in _MARKING_SETTINGS]
+        documents = [self._document(each) for each in problems]
+        return digest(
+            json.dumps(
+                [settings, function_hash(type(self.task)) * (type(self.task) is not ConfigurableTask), documents],
+                default=str,
+            )
+        )
 
-    def bare(self, question: str) -> str:
-        split, index = self._find(question)[0]
-        return bare_question(split.documents[index], question)
+    @cached_property
+    def cue(self) -> str | None:
+        """A right answer after it must be marked right. A gold that is a worked solution ends on the answer."""
 
-    def mark(self, answer: str, gold: str, question: str) -> bool:
-        places = self._find(question)
-        split, index = next((place for place in places if place[0].problems[place[1]].gold == gold), places[0])
-        name, filter = self.metric.split(",", 1)
-        instance = Instance("generate_until", split.documents[index], ("", {}), 0, resps=[answer])
+        def reads(cue: str, closer: str, answer: Any) -> bool:
+            problems = [each for each in self.problems("test")[:_CUE_TRIALS] if each.gold.strip()]
+            try:
+                right = sum(self.mark(f"Let us see.{cue}{answer(each.gold)}{closer}", each) for each in problems)
+            except SophiaError:  # its metric does not say right or wrong, so there is nothing to go by
+                return True
+            return right > len(problems) / 2
+
+        ways = (lambda gold: gold.split()[-1], str.strip)
+        return next((cue for answer in ways for cue, closer in _CUES.items() if reads(cue, closer, answer)), None)
+
+    def posed(self, problems: Sequence[Problem], templated: bool = True) -> list[Posed]:
+        counts: dict[str, int] = {}
+        for each in problems:
+            self._document(each)
+            counts[each.split] = max(counts.get(each.split, 0), each.index + 1)
+        requests = {split: self._requests(split, count, templated) for split, count in counts.items()}
+        return [posed_by(*requests[each.split][each.index].args[:2]) for each in problems]
+
+    def bare(self, problem: Problem) -> str:
+        """The question without the task's wording around it, where its document has it in a field of the usual name."""
+        fields = map(self._document(problem).get, ("question", "problem"))
+        return next(
+            (each for each in fields if isinstance(each, str) and 2 * len(each) >= len(problem.question)),
+            problem.question,
+        )
+
+    def mark(self, answer: str, problem: Problem) -> bool:
+        instance = Instance("generate_until", self._document(problem), ("", {}), 0, resps=[answer])
         try:
-            next(each for each in self.task._filters if each.name == filter).apply([instance])
-            value = self.task.process_results(instance.doc, [instance.filtered_resps[filter]])[name]
+            self.filter.apply([instance])
+            value = self.task.process_results(instance.doc, [instance.filtered_resps[self.filter.name]])[self.measure]
         except Exception as error:
-            raise SophiaError(f"the metric {name} of {self.name} fails ({first_line(error)}): mend it") from error
+            raise SophiaError(
+                f"the metric {self.measure} of {self.name} fails ({first_line(error)}): mend it"
+            ) from error
         if (verdict := right_or_wrong(value)) is None:
-            raise SophiaError(f"the metric {name} gives {value!s:.40}, not right or wrong: choose one with --metric")
+            raise SophiaError(
+                f"the metric {self.measure} gives {value!s:.40}, not right or wrong: choose one with --metric"
+            )
         return verdict
 
     def may_have(self, split: str, data_dir: str | Path | None = None) -> bool:
@@ -171,7 +199,7 @@ class TaskBenchmark(Benchmark):
     ) -> list[Problem]:
         if questions or (columns or Columns()) != Columns():
             raise SophiaError("a task names its own data: leave out --questions and the columns, or use --dataset")
-        return self._split(split).problems
+        return self._read(split)[1]
 
     def _own_name(self, split: str) -> str | None:
         config = self.task.config
@@ -179,42 +207,55 @@ class TaskBenchmark(Benchmark):
         others = (config.training_split, config.validation_split, config.fewshot_split)
         return scored if split == "test" else next((name for name in others if name not in (None, scored)), None)
 
-    def _split(self, split: str) -> _Split:
+    def _on(self, split: str) -> Any:
+        """A copy of the task that scores this split. No question is then among its own examples."""
+        task = copy.copy(self.task)
+        if split != "test":
+            own, pool = self._own_name(split), task.fewshot_cfg
+            task._config = replace(task.config, test_split=own)
+            task.fewshot_cfg = replace(pool, split=own) if pool.split is None and pool.samples is None else pool
+        return task
+
+    @cached_property
+    def _splits(self) -> dict[str, tuple[list[Document], list[Problem]]]:
+        return {}
+
+    def _read(self, split: str) -> tuple[list[Document], list[Problem]]:
         if split not in self._splits:
-            task, process = self.task, self.task.config.process_docs or (lambda rows: rows)
-            documents = list(process(task.dataset[self._own_name(split)]))
-            problems = [
-                Problem(self.name, split, index, str(task.doc_to_text(each)), str(task.doc_to_target(each)))
-                for index, each in enumerate(documents)
-            ]
-            self._splits[split] = made = _Split(documents, problems, self._prompts(documents, self._own_name(split)))
-            for problem in problems:
-                self._places.setdefault(problem.question, []).append((made, problem.index))
+            task, documents = self.task, list(self._on(split).eval_docs)
+            problems = (
+                Problem(
+                    self.name,
+                    split,
+                    at,
+                    str(task.doc_to_text(each)),
+                    str(task.doc_to_target(each)),
+                    labels=labels_in(each),
+                )
+                for at, each in enumerate(documents)
+            )
+            self._splits[split] = documents, with_copies_numbered(problems)
         return self._splits[split]
 
-    def _find(self, question: str) -> list[tuple[_Split, int]]:
-        for split in filter(self.may_have, ("train", "test")):
-            if question not in self._places:
-                self._split(split)
-        if question not in self._places:
-            raise SophiaError(f"{self.name} does not ask {question[:60]!r}: use the task and data of these traces")
-        return self._places[question]
+    def _document(self, problem: Problem) -> Document:
+        documents, problems = self._read(problem.split)
+        if problem.index >= len(problems) or problems[problem.index].question != problem.question:
+            raise SophiaError(
+                f"{self.name} does not ask {problem.question[:60]!r}: use the task and data of these traces"
+            )
+        return documents[problem.index]
 
-    def _prompts(self, documents: list[Document], split: str | None) -> Iterator[Prompt]:
-        """No question is among its own examples. lm-eval sees to that only if their split is its test split."""
-        task, pool = copy.copy(self.task), self.task.fewshot_cfg
-        if split != self._own_name("test") and pool.samples is None and pool.split in (None, split):
-            task._config = replace(task.config, test_split=pool.split)
+    def _requests(self, split: str, count: int, templated: bool) -> list[Instance]:
+        """The first so many, which lm-eval builds in order, since each draws its examples after the one before."""
+        task = self._on(split)
         if hasattr(task, "sampler"):
             task.sampler = copy.copy(task.sampler)
-        task.set_fewshot_seed(_EXAMPLES_SEED)
-        for document in documents:
-            yield task.fewshot_context(
-                document,
-                num_fewshot=task.config.num_fewshot,
-                system_instruction=self.system,
-                apply_chat_template=True,
-                fewshot_as_multiturn=True,
-                chat_template=lambda messages, **_: messages,
-                gen_prefix=task.doc_to_prefix(document),
-            )
+        task.set_fewshot_seed(LM_EVAL_SEED)
+        task.build_all_requests(
+            limit=count,
+            system_instruction=self.system,
+            apply_chat_template=templated,
+            fewshot_as_multiturn=templated,
+            chat_template=lambda messages, **_: messages,
+        )
+        return task.instances

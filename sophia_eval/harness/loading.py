@@ -9,6 +9,7 @@ from sophia_eval.engine.load import LoadOptions, assemble, auto_class, loading, 
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.tokenizer import Tokenizer
 from sophia_eval.errors import SophiaError
+from sophia_eval.problems.benchmark import Chat, Verbatim
 
 _HUB = ("revision", "subfolder", "cache_dir", "local_files_only")
 _OTHER_WEIGHTS = ("peft", "delta", "gguf_file", "variant", "autogptq", "gptqmodel", "tp_plan")
@@ -40,8 +41,14 @@ class LoadingHFLM(HFLM):
         if hasattr(self, "accelerator"):  # HFLM splits work only between several GPUs of one machine
             self._rank, self._world_size = self.accelerator.process_index, self.accelerator.num_processes
         self.loaded.context = min(self.loaded.context, self._max_length or self.loaded.context)
+        self.loaded.tokenizer.add_bos = self.add_bos_token
         if template := self.loaded.tokenizer.template:
             self.chat_template_args = template.arguments  # for stock tasks, whose prompts lm-eval renders
+
+    def apply_chat_template(self, chat_history: Chat, add_generation_prompt: bool = True) -> str:
+        rendered = Verbatim(super().apply_chat_template(chat_history, add_generation_prompt))
+        rendered.chat = chat_history
+        return rendered
 
     def _model_call(self, *args: Any, **kwargs: Any) -> Any:
         with self.loaded.evaluating():

@@ -55,8 +55,9 @@ def register_tasks() -> None:
 def wrap_evaluate() -> None:
     """Let our model add to what lm-eval reports, whoever's task it is. Other models never get here."""
     from lm_eval import evaluator
+    from lm_eval.api.model import CachingLM
 
-    original = evaluator.evaluate
+    original, look_up = evaluator.evaluate, CachingLM.__getattr__
     if hasattr(original, "sophia"):
         return
 
@@ -64,13 +65,15 @@ def wrap_evaluate() -> None:
     def with_our_rows(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
         model: Any = vars(arguments["lm"]).get("lm", arguments["lm"])  # within lm-eval's cache
-        ours: Any = sys.modules.get("sophia_eval.harness.model")  # if it is not imported, the model is another
-        if not (ours and ours.SophiaLM in type(model).__mro__):
-            return original(*args, **kwargs)
-        from sophia_eval.harness import study
+        around = getattr(type(model), "around_evaluate", None)
+        return around(model, original, arguments) if around else original(*args, **kwargs)
 
-        return study.evaluate(original, model, arguments)
+    def past_the_cache(cached: Any, name: str) -> Any:
+        """lm-eval keys a response by its request alone. Our model keeps its own in the same database, by content."""
+        own = name == "generate_until" and hasattr(type(cached.lm), "around_evaluate")
+        return cached.lm.generate_until if own else look_up(cached, name)
 
+    CachingLM.__getattr__ = past_the_cache
     with_our_rows.sophia = True  # type: ignore[attr-defined]
     evaluator.evaluate = with_our_rows
 

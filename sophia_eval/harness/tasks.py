@@ -1,6 +1,6 @@
 """The `sophia_*` tasks. Their YAML files name these classes, and model arguments reach them as metadata."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,13 +9,15 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.task import ConfigurableTask
 
 from sophia_eval.bank import hit_rate
-from sophia_eval.bank.recipes import find_recipe
 from sophia_eval.bank.shelf import Shelf
-from sophia_eval.bank.store import Prefix
 from sophia_eval.errors import SophiaError
+from sophia_eval.harness.arguments import parse_request, steering_in
+from sophia_eval.harness.benchmark import LM_EVAL_SEED, open_task
 from sophia_eval.harness.response import Response
-from sophia_eval.problems.benchmark import TASK_PREFIX, Benchmark, find_benchmark, remember
-from sophia_eval.problems.questions import Columns
+from sophia_eval.problems.benchmark import TASK_PREFIX, Benchmark, find_benchmark
+from sophia_eval.problems.files.columns import Columns
+from sophia_eval.problems.questions import Problem
+from sophia_eval.steering.policy import Policy
 
 PREFIX_ARGUMENT = "sophia_prefix"
 
@@ -40,7 +42,7 @@ class _Task(ConfigurableTask):
         raise NotImplementedError
 
     def doc_to_text(self, doc: dict[str, Any], *args: Any) -> str:
-        return str(find_benchmark(doc["dataset"]).prompt(doc["question"]))
+        return str(doc["question"])
 
     def build_all_requests(self, **options: Any) -> None:
         # lm-eval keys cached requests by task name alone, which would mix banks, budgets and question files.
@@ -75,29 +77,34 @@ class AnswerTask(_Task):
         def wording(question: str) -> str:
             return ConfigurableTask.doc_to_text(self, {"question": question})
 
-        return remember(
-            replace(
-                own,
-                name=TASK_PREFIX + config.task,
-                like=own.name,
-                wording=None if config.doc_to_text == "question" else wording,
-                budget=config.generation_kwargs.get("max_gen_toks"),
-                stop=tuple(config.generation_kwargs.get("until", ())),
-            )
+        return replace(
+            own,
+            name=TASK_PREFIX + config.task,
+            like=own.name,
+            wording=None if config.doc_to_text == "question" else wording,
+            budget=None,
+            seed=LM_EVAL_SEED,
+            decoding=parse_request(config.generation_kwargs),
         )
 
     def documents(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
-        problems = self.benchmark.problems(
-            "test", arguments.get("data_dir"), arguments.get("questions"), Columns.of(arguments)
-        )
-        return [asdict(problem) | {"hash": problem.hash} for problem in problems]
+        sources = arguments.get("data_dir"), arguments.get("questions"), Columns.of(arguments)
+        self._problems = {each.index: each for each in self.benchmark.problems("test", *sources)}
+        names = ("dataset", "split", "index", "question", "gold", "hash")
+        return [{name: getattr(problem, name) for name in names} for problem in self._problems.values()]
+
+    def problem(self, doc: dict[str, Any]) -> Problem:
+        return self._problems[doc["index"]]
+
+    def doc_to_text(self, doc: dict[str, Any], *args: Any) -> str:
+        return self.benchmark.prompt(doc["question"])
 
     def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
         if not isinstance(response, Response):  # another model's: only its text is known
-            return {"acc": float(self.benchmark.mark(response, doc["gold"], doc["question"]))}
+            return {"acc": float(self.benchmark.mark(response, self.problem(doc)))}
         made = response.generation
         return {
-            "acc": float(self.benchmark.grade(made, doc["gold"])),
+            "acc": float(self.benchmark.grade(made, self.problem(doc))),
             "tokens": float(made.tokens),
             "truncated": float(made.truncated),
             "steered": made.steered,
@@ -106,36 +113,34 @@ class AnswerTask(_Task):
 
 
 class HitRateTask(_Task):
+    benchmarks: dict[str, Benchmark]  # of each bank, by its dataset
+
     def documents(self, arguments: dict[str, Any]) -> list[dict[str, Any]]:
         shelf = Shelf(arguments.get("bank"), str(arguments.get("pretrained", "")))
-        kind = find_recipe(arguments.get("recipe", "paper"))
-        self._recipes = {
-            dataset: kind(bank, arguments.get("target"), arguments.get("min_dwell", 2))
-            for dataset, bank in shelf.banks.items()
-            if not bank.portable
-        }
-        sources = [arguments.get(name) for name in ("prefixes", "data_dir", "traces")]
-        documents = [
-            {
-                "dataset": dataset,
-                "question": prefix.question,
-                "hash": prefix.question_hash,
-                "prefix": prefix.id,
-                "step": prefix.step,
-                "state": prefix.state,
-            }
-            for dataset, recipe in self._recipes.items()
-            for prefix in hit_rate.replayable(recipe, *sources)
-        ]
+        task = open_task(str(arguments["task"])) if arguments.get("task") else None
+        banks = {dataset: bank for dataset, bank in shelf.banks.items() if not bank.portable}
+        self.benchmarks = {dataset: find_benchmark(dataset, task) for dataset in banks}
+        gate, documents = steering_in(arguments).arm("greedy"), []
+        for dataset, bank in banks.items():
+            recipe = Policy(gate, bank).recipe
+            assert recipe
+            most, data_dir, traces = (arguments.get(name) for name in ("prefixes", "data_dir", "traces"))
+            documents += [
+                {
+                    "dataset": dataset,
+                    "question": prefix.question,
+                    "hash": prefix.question_hash,
+                    "prefix": prefix.id,
+                    "step": prefix.step,
+                    "state": prefix.state,
+                }
+                for prefix in hit_rate.replayable(recipe, most, data_dir, traces, task=self.benchmarks[dataset])
+            ]
         if not documents:
-            raise SophiaError("no held-out prefix to replay: pass bank= with a bank built from more traces")
+            raise SophiaError("no prefix to replay: pass bank= with a bank built from more traces")
         return documents
 
-    def outcome(self, doc: dict[str, Any], response: str) -> Any:
-        assert isinstance(response, Response)
-        prefix = Prefix("", 0, doc["hash"], doc["step"], doc["state"], ())
-        return hit_rate.outcome(self._recipes[doc["dataset"]], prefix, response.generation)
-
     def score(self, doc: dict[str, Any], response: str) -> dict[str, float]:
-        step = self.outcome(doc, response)
+        assert isinstance(response, Response)
+        step = response.replayed
         return {} if step is None else {"hit_rate": float(step.hit), "overran": float(step.overran)}

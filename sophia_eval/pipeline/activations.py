@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,21 +15,98 @@ from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.progress import Progress
 from sophia_eval.engine.tokenizer import Tokenizer
-from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.errors import SophiaError
+from sophia_eval.hashing import digest
+from sophia_eval.problems.benchmark import BENCHMARKS, Benchmark
+from sophia_eval.problems.questions import Problem
 from sophia_eval.reasoning.states import Array
 from sophia_eval.reasoning.steps import PARAGRAPH_BREAK, StepRules
 from sophia_eval.reasoning.transcript import Piece, Transcript
-from sophia_eval.steering.request import Pooled
+from sophia_eval.steering.request import Pooled, Request
 from sophia_eval.store.cache import ArrayCache
-from sophia_eval.store.traces import Origin, Trace, TraceSet
+from sophia_eval.store.traces import TraceSet
 
 _RESIDUALS = ("firsts", "lasts", "means")
 _Arrays = dict[str, Array]
 _Prepared = tuple[Document, Callable[[Pooled], _Arrays]]
 
 
-def residual_cache(folder: Path, origin: Origin, model: Model, layers: tuple[int, ...]) -> ArrayCache:
-    prompt = model.tokenizer.prompt_hash(find_benchmark(origin.dataset))
+@dataclass(frozen=True)
+class Corpus:
+    """Traces together with their benchmark and the target's tokenizer, which give each one's prompt and tokens."""
+
+    traces: TraceSet
+    benchmark: Benchmark
+    tokenizer: Tokenizer
+
+    @cached_property
+    def _requests(self) -> list[Request]:
+        problems = [trace.problem(self.benchmark.name) for trace in self.traces]
+        requests = trace_requests(self.benchmark, problems, self.tokenizer, 0)
+        if self.benchmark.name not in BENCHMARKS and self.traces.origin.model:
+            pairs = zip(self.traces, map(request_hash, requests), strict=True)
+            worded = self.traces.origin.prompt == self.tokenizer.prompt_hash(self.benchmark)
+            if not worded or any(trace.request not in ("", asked) for trace, asked in pairs):
+                raise SophiaError("these traces were collected with other prompts: use the task and flags of then")
+        return requests
+
+    def request(self, number: int, budget: int = 0) -> Request:
+        return replace(self._requests[number], max_tokens=budget)
+
+    def tokens(self, number: int) -> list[int]:
+        """As generated, or for an imported trace its text and an end-of-text token."""
+        trace = self.traces[number]
+        return trace.tokens or [*self.tokenizer.encode(trace.response), self.tokenizer.backend.eos_token_id or 0]
+
+    def transcript(self, number: int, rules: StepRules | None = None) -> Transcript:
+        """A trace, cut where the decode loop would have cut it."""
+        made = Transcript(
+            self.tokenizer.decode, rules or StepRules(), self.traces[number].thinking, self.traces.origin.delimiters
+        )
+        made.extend(self.tokens(number)).finish()
+        return made
+
+    def document(self, number: int) -> tuple[Document, list[Piece]]:
+        """A trace as the target would have read it."""
+        made = self.transcript(number)
+        spans = [made.tokens[piece.start : piece.end] for piece in made.pieces]
+        return Document(self.request(number).prompt, spans), made.pieces
+
+    def paragraphs(self, number: int) -> list[list[int]]:
+        """The tokens of its reasoning, cut before each one that completes a blank line."""
+        made, decode = self.transcript(number), self.tokenizer.decode
+        tokens = made.tokens[: made.pieces[-1].end]
+        breaks = [
+            at
+            for at in range(1, len(tokens))
+            if PARAGRAPH_BREAK in decode([tokens[at - 1]])[-1:] + decode([tokens[at]])
+        ]
+        return [tokens[start:end] for start, end in pairwise([0, *breaks, len(tokens)])]
+
+
+def trace_requests(
+    benchmark: Benchmark, problems: Sequence[Problem], tokenizer: Tokenizer, budget: int
+) -> list[Request]:
+    """Traces are greedy, whatever a task says of sampling."""
+    return [
+        Request(
+            tokenizer.chat(each.prompt, benchmark.thinking),
+            budget,
+            question=problem.question,
+            sample=problem.hash,
+            stop=each.decoding.stop or (),
+            cue=benchmark.cue,
+        )
+        for problem, each in zip(problems, benchmark.posed(problems, bool(tokenizer.template)), strict=True)
+    ]
+
+
+def request_hash(request: Request) -> str:
+    return digest(request.prompt, request.stop)
+
+
+def residual_cache(folder: Path, benchmark: Benchmark, model: Model, layers: tuple[int, ...]) -> ArrayCache:
+    prompt = model.tokenizer.prompt_hash(benchmark)
     return ArrayCache(folder, "residuals", model.numerics, prompt, layers, asdict(StepRules()), _RESIDUALS)
 
 
@@ -44,24 +122,12 @@ def stored_pieces(arrays: _Arrays) -> list[Piece]:
     return [Piece(step, start, end, known, bool(closes), bool(over)) for step, start, end, known, closes, over in rows]
 
 
-def token_ids(trace: Trace, tokenizer: Tokenizer) -> list[int]:
-    """As generated, or for an imported trace its text and an end-of-text token."""
-    return trace.tokens or [*tokenizer.encode(trace.response), tokenizer.backend.eos_token_id or 0]
-
-
-def transcript(trace: Trace, origin: Origin, tokenizer: Tokenizer, rules: StepRules | None = None) -> Transcript:
-    """A trace, cut where the decode loop would have cut it."""
-    tokens = token_ids(trace, tokenizer)
-    made = Transcript(tokenizer.decode, rules or StepRules(), trace.thinking, origin.delimiters).extend(tokens)
-    made.finish()
-    return made
-
-
 def features(traces: TraceSet, embedder: SteeredGenerator, window: int | None = None) -> ArrayCache:
     """Eq. 4 for every step: `features` [step, width], `tokens` [step], and how many `windows` the trace took."""
     encode = embedder.model.tokenizer.encode
 
-    def prepare(trace: Trace) -> _Prepared:
+    def prepare(number: int) -> _Prepared:
+        trace = traces[number]
         steps = [encode(text) for text in traces.origin.steps(trace)]
         sizes = np.array([len(tokens) for tokens in steps])
         return Document(encode(trace.question, special=True), steps), lambda pooled: {
@@ -75,43 +141,28 @@ def features(traces: TraceSet, embedder: SteeredGenerator, window: int | None = 
     return cache
 
 
-def residual_document(trace: Trace, origin: Origin, tokenizer: Tokenizer) -> tuple[Document, list[Piece]]:
-    """A trace as the target would have read it."""
-    made = transcript(trace, origin, tokenizer)
-    head = tokenizer.chat(find_benchmark(origin.dataset).prompt(trace.question))
-    return Document(head, [made.tokens[piece.start : piece.end] for piece in made.pieces]), made.pieces
-
-
-def residuals(traces: TraceSet, target: SteeredGenerator, layers: tuple[int, ...]) -> ArrayCache:
+def residuals(corpus: Corpus, target: SteeredGenerator, layers: tuple[int, ...]) -> ArrayCache:
     """The target's residuals for every piece. `collect` has already recorded them for its own layers."""
 
-    def prepare(trace: Trace) -> _Prepared:
-        document, pieces = residual_document(trace, traces.origin, target.model.tokenizer)
+    def prepare(number: int) -> _Prepared:
+        document, pieces = corpus.document(number)
         return document, lambda pooled: residual_arrays(pieces, pooled)
 
-    cache = residual_cache(traces.folder, traces.origin, target.model, layers)
-    _fill(cache, traces, range(len(traces)), "residuals", target, recorded_layers(layers), None, prepare)
+    cache = residual_cache(corpus.traces.folder, corpus.benchmark, target.model, layers)
+    _fill(cache, corpus.traces, range(len(corpus.traces)), "residuals", target, recorded_layers(layers), None, prepare)
     return cache
 
 
-def paragraphs(trace: Trace, origin: Origin, tokenizer: Tokenizer) -> list[list[int]]:
-    """The tokens of its reasoning, cut before each one that holds a blank line."""
-    made = transcript(trace, origin, tokenizer)
-    tokens = made.tokens[: made.pieces[-1].end]
-    breaks = [at for at, token in enumerate(tokens) if at and PARAGRAPH_BREAK in tokenizer.decode([token])]
-    return [tokens[start:end] for start, end in pairwise([0, *breaks, len(tokens)])]
+def breaks(corpus: Corpus, numbers: Sequence[int], target: SteeredGenerator, layers: tuple[int, ...]) -> ArrayCache:
+    """For these traces, the target's residuals at each paragraph's first token. That ends the break before it."""
 
+    def prepare(number: int) -> _Prepared:
+        document = Document(corpus.request(number).prompt, corpus.paragraphs(number))
+        return document, lambda pooled: {"firsts": pooled.firsts}
 
-def breaks(traces: TraceSet, numbers: Sequence[int], target: SteeredGenerator, layers: tuple[int, ...]) -> ArrayCache:
-    """For these traces, the target's residuals at each paragraph's first token. That holds the break before it."""
-    tokenizer, benchmark = target.model.tokenizer, find_benchmark(traces.origin.dataset)
-
-    def prepare(trace: Trace) -> _Prepared:
-        head = tokenizer.chat(benchmark.prompt(trace.question))
-        return Document(head, paragraphs(trace, traces.origin, tokenizer)), lambda pooled: {"firsts": pooled.firsts}
-
-    cache = ArrayCache(traces.folder, "breaks", target.model.numerics, tokenizer.prompt_hash(benchmark), layers)
-    _fill(cache, traces, numbers, "paragraphs", target, layers, None, prepare)
+    prompt = corpus.tokenizer.prompt_hash(corpus.benchmark)
+    cache = ArrayCache(corpus.traces.folder, "paragraphs", target.model.numerics, prompt, layers)
+    _fill(cache, corpus.traces, numbers, "paragraphs", target, layers, None, prepare)
     return cache
 
 
@@ -123,7 +174,7 @@ def _fill(
     reader: SteeredGenerator,
     layers: tuple[int, ...],
     window: int | None,
-    prepare: Callable[[Trace], _Prepared],
+    prepare: Callable[[int], _Prepared],
 ) -> None:
     groups = [numbers[start : start + POOLED_TOGETHER] for start in range(0, len(numbers), POOLED_TOGETHER)]
     missing = [number for group in groups if not all(number in cache for number in group) for number in group]
@@ -133,7 +184,7 @@ def _fill(
 
     def documents() -> Iterator[Document]:
         for number in missing:
-            document, summarise = prepare(traces[number])
+            document, summarise = prepare(number)
             summaries.append(summarise)
             yield document
 

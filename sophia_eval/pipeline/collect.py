@@ -2,22 +2,24 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from sophia_eval import grading
 from sophia_eval.bank.presets import choose_layers, recorded_layers
 from sophia_eval.bank.store import Bank
 from sophia_eval.engine.generator import SteeredGenerator
-from sophia_eval.engine.load import LoadOptions, load, load_tokenizer, read_config, read_context
+from sophia_eval.engine.load import LoadOptions, load, read_config, read_profile
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
-from sophia_eval.pipeline.activations import residual_arrays, residual_cache
+from sophia_eval.pipeline.activations import request_hash, residual_arrays, residual_cache, trace_requests
 from sophia_eval.pipeline.processes import joined
-from sophia_eval.problems.benchmark import Benchmark, find_benchmark
+from sophia_eval.problems.benchmark import Benchmark
+from sophia_eval.problems.files.columns import Columns
 from sophia_eval.problems.identity import KeySet, loose_key
-from sophia_eval.problems.questions import FILE_SPLIT, Columns, Problem, QuestionIndex
+from sophia_eval.problems.questions import FILE_SPLIT, Problem, QuestionIndex
 from sophia_eval.reasoning.steps import StepRules
-from sophia_eval.steering.request import Request, require_room
+from sophia_eval.steering.request import require_room
 from sophia_eval.store import files
 from sophia_eval.store.shards import Shard
 from sophia_eval.store.traces import Origin, Trace, TraceSet, TraceWriter
@@ -34,8 +36,8 @@ def questions_to_fit(
     problems = benchmark.problems(benchmark.fitting_split(data_dir), data_dir, questions, columns)
     if questions is not None or not benchmark.may_have("test", data_dir):
         return problems
-    tested = KeySet({loose_key(benchmark.bare(each.question)) for each in benchmark.problems("test", data_dir)})
-    unseen = [each for each in problems if loose_key(benchmark.bare(each.question)) not in tested]
+    tested = KeySet({loose_key(benchmark.bare(each)) for each in benchmark.problems("test", data_dir)})
+    unseen = [each for each in problems if loose_key(benchmark.bare(each)) not in tested]
     if not unseen:
         raise SophiaError(f"every question of {benchmark.name} is in its test split: give it others to fit on")
     return unseen
@@ -45,7 +47,7 @@ def _same_as(bank: Bank, benchmark: Benchmark, splits: Iterable[list[Problem]]) 
     """In the order of their keys, which is the same in every copy of a dataset."""
     wanted, most = sorted(key for role in bank.questions.values() for key in role), 0
     for problems in splits:
-        index = QuestionIndex(problems, lambda question: bank.key(benchmark.bare(question)))
+        index = QuestionIndex(problems, lambda problem: bank.key(benchmark.bare(problem)))
         found = list(filter(None, map(index.find, wanted)))
         if len(found) == len(wanted):
             return found
@@ -56,9 +58,11 @@ def _same_as(bank: Bank, benchmark: Benchmark, splits: Iterable[list[Problem]]) 
 def collect(
     name: str,
     options: LoadOptions,
+    benchmark: Benchmark,
     problems: list[Problem],
     out: Path,
     *,
+    public: bool = False,
     max_tokens: int | None = None,
     shard: Shard | None = None,
     limit: int | None = None,
@@ -67,17 +71,18 @@ def collect(
     overwrite: bool = False,
 ) -> TraceSet | None:
     """Under `accelerate launch` each process takes a share, and only the first returns the traces."""
-    benchmark, split = find_benchmark(problems[0].dataset), problems[0].split
+    split, options = problems[0].split, options.settled()
     source = digest([(each.question, each.gold) for each in problems]) if split == FILE_SPLIT else split
     problems, whole = problems[:limit], None
     if shard:
         problems, whole = shard.of(problems), digest([(each.question, each.gold) for each in problems])
-    config, tokenizer = read_config(name, options), load_tokenizer(name, options)
-    patched, delimiters = choose_layers(name, config.get_text_config().num_hidden_layers, layers), tokenizer.delimiters
-    context, max_tokens = read_context(name, options), max_tokens or benchmark.budget_for(bool(delimiters))
-    prompts = [tokenizer.chat(benchmark.prompt(each.question)) for each in problems]
-    for problem, prompt in zip(problems, prompts, strict=True):
-        require_room(len(prompt), context, f"{problem.split}/{problem.index}")
+    profile = read_profile(name, options)
+    tokenizer, depth = profile.tokenizer, read_config(name, options).get_text_config().num_hidden_layers
+    patched = choose_layers(name, depth, layers)
+    max_tokens = max_tokens or benchmark.decoding.budget or benchmark.budget_for(bool(tokenizer.delimiters))
+    requests = trace_requests(benchmark, problems, tokenizer, max_tokens)
+    for problem, request in zip(problems, requests, strict=True):
+        require_room(len(request.prompt), profile.context, f"{problem.split}/{problem.index}")
 
     with joined() as processes, ExitStack() as scope:
         if processes.is_main_process:
@@ -93,13 +98,15 @@ def collect(
             max_tokens=max_tokens,
             layers=patched,
             quantize=model.quantize,
-            delimiters=delimiters,
-            stopping=model.stopping,
+            delimiters=tokenizer.delimiters,
+            stopping=(profile.context, *sorted(profile.end_tokens)),
             shard=shard,
             whole=whole,
+            public=public and split != FILE_SPLIT,
         )
+        hashes = [request_hash(each) for each in requests]
         with processes.main_process_first():
-            writer = TraceWriter(out, origin, overwrite, starts=processes.is_main_process)
+            writer = TraceWriter(out, origin, overwrite, processes.is_main_process, hashes)
         todo = []
         for number in range(processes.process_index, len(problems), processes.num_processes):
             if (trace := writer.get(number)) is None:
@@ -108,14 +115,11 @@ def collect(
                 raise SophiaError(
                     f"trace {number} in {out} answers another question: use the same data, or a new --out"
                 )
-            elif trace.gold != problems[number].gold:
-                writer[number] = origin.graded(trace, problems[number].gold)
-        cache = residual_cache(writer.folder, origin, model, patched)
-        requests = [
-            Request(prompts[number], max_tokens, stop=benchmark.stop, record=recorded_layers(patched))
-            for number in todo
-        ]
-        for result in SteeredGenerator(model, batch_size=batch_size).stream(requests, "collect"):
+            elif (marked := origin.graded(replace(trace, gold=problems[number].gold), benchmark)) != trace:
+                writer[number] = marked
+        cache = residual_cache(writer.folder, benchmark, model, patched)
+        recording = [replace(requests[number], record=recorded_layers(patched)) for number in todo]
+        for result in SteeredGenerator(model, batch_size=batch_size).stream(recording, "collect"):
             number, made = todo[result.request], result.generation
             problem = problems[number]
             assert result.residuals
@@ -126,11 +130,12 @@ def collect(
                 question=problem.question,
                 gold=problem.gold,
                 response=made.text,
-                correct=benchmark.grade(made, problem.gold, problem.question),
+                correct=benchmark.grade(made, problem),
                 truncated=made.truncated,
                 thinking=made.thinking,
                 tokens=result.token_ids,
                 grader=grading.VERSION,
+                request=hashes[number],
             )
         processes.wait_for_everyone()
         return writer.seal(len(problems)) if processes.is_main_process else None

@@ -43,8 +43,8 @@ def commands(arguments: Namespace) -> Iterator[list[str]]:
         ]
         for recipe in recipes:
             run, entry = cell / recipe, board / Path(model).name / f"{name}-{recipe}"
-            steering = _options(bank=bank, embedder=arguments.embedder, recipe=recipe, limit=arguments.limit)
-            yield ["run", *asked, *steering, *_options(alpha=arguments.alpha, out=run), *loading]
+            steering = _options(bank=bank, embedder=arguments.embedder, recipe=recipe, traces=traces)
+            yield ["run", *asked, *steering, *_options(limit=arguments.limit, alpha=arguments.alpha, out=run), *loading]
             yield ["record", str(run), *_options(out=entry)]
             yield ["leaderboard", str(board)]
 

@@ -2,20 +2,20 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tqdm import tqdm
 
-from sophia_eval import grading
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
 from sophia_eval.problems.benchmark import find_benchmark
-from sophia_eval.problems.gold import row_gold
-from sophia_eval.problems.questions import FILE_SPLIT, Columns, own_question
-from sophia_eval.problems.responses import row_responses
-from sophia_eval.problems.tabular import read_rows
+from sophia_eval.problems.files.columns import Columns, own_question
+from sophia_eval.problems.files.gold import row_gold
+from sophia_eval.problems.files.responses import row_responses, row_tokens
+from sophia_eval.problems.files.tabular import read_rows
+from sophia_eval.problems.questions import FILE_SPLIT, labels_in
 from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.reasoning.thinking import STYLES, Delimiters, final_text, style_in
 from sophia_eval.store import files
@@ -23,50 +23,58 @@ from sophia_eval.store.traces import Origin, Trace, TraceSet, TraceWriter
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Entry:
+    """One response in a user's file."""
+
     place: str
     model: str
     question: str
     response: str
     gold: str | None
     cut_off: bool  # as far as the file says
+    tokens: int | None
+    labels: dict[str, str]
+    thinking: bool = False
+
+
+def read_entries(
+    path: Path, dataset: str, columns: Columns, given: Delimiters | None, with_tokens: bool = False
+) -> tuple[Callable[[], Iterator[Entry]], Delimiters | None, str]:
+    """Check every row. Returns a way to stream them again, their delimiters, and their hash."""
+    content, survey = hashlib.sha256(), _Survey(given)
+    for entry in _entries(path, dataset, columns, given, with_tokens):
+        content.update(digest((entry.question, entry.response, entry.gold, entry.cut_off)).encode())
+        survey.add(entry)
+    if not (count := survey.rows.total()):
+        raise SophiaError(f"{path} holds no responses: check the file")
+    opened = survey.opened_by_template()
+
+    def entries() -> Iterator[Entry]:
+        for entry in tqdm(
+            _entries(path, dataset, columns, given, with_tokens), "import", count, unit="response", disable=None
+        ):
+            yield replace(entry, thinking=bool(given or entry.model in opened or style_in(entry.response)))
+
+    return entries, given or (next(iter(survey.styles)) if len(survey.styles) == 1 else None), content.hexdigest()[:16]
 
 
 def import_traces(
     path: Path, dataset: str, out: Path, columns: Columns, given: Delimiters | None = None, overwrite: bool = False
 ) -> TraceSet:
-    """Read the file twice, as a stream: once to check every row, and only then to write."""
-    find_benchmark(dataset)
-    content, survey = hashlib.sha256(), _Survey(given)
-    for entry in _entries(path, dataset, columns, given):
-        content.update(digest((entry.question, entry.response, entry.gold, entry.cut_off)).encode())
-        survey.add(entry)
-    if not (count := survey.rows.total()):
-        raise SophiaError(f"{path} holds no traces: check the file")
-    opened = survey.opened_by_template()
-    delimiters = given or (next(iter(survey.styles)) if len(survey.styles) == 1 else None)
+    """The file is read twice, as a stream: once to check every row, and only then to write."""
+    benchmark = find_benchmark(dataset)
+    entries, delimiters, content = read_entries(path, dataset, columns, given)
+    origin, number = Origin(dataset, content, StepRules(), delimiters=delimiters), 0
     with files.locked(out):
-        writer = TraceWriter(
-            out, Origin(dataset, content.hexdigest()[:16], StepRules(), delimiters=delimiters), overwrite
-        )
-        entries = tqdm(_entries(path, dataset, columns, given), "import", count, unit="trace", disable=None)
-        for number, entry in enumerate(entries):
-            if writer.get(number):
-                continue
-            thinking = bool(given or entry.model in opened or style_in(entry.response))
-            answer = None if entry.cut_off else final_text(entry.response, delimiters, thinking)
-            writer[number] = Trace(
-                split=FILE_SPLIT,
-                index=number,
-                question=entry.question,
-                gold=entry.gold,
-                response=entry.response,
-                correct=None if entry.gold is None else grading.grade(dataset, answer or "", entry.gold),
-                truncated=answer is None,
-                thinking=thinking,
-                grader=grading.VERSION,
-            )
-        return writer.seal(count)
+        writer = TraceWriter(out, origin, overwrite)
+        for number, entry in enumerate(entries()):
+            if not writer.get(number):
+                cut_off = entry.cut_off or final_text(entry.response, delimiters, entry.thinking) is None
+                trace = Trace(
+                    FILE_SPLIT, number, entry.question, entry.gold, entry.response, None, cut_off, entry.thinking
+                )
+                writer[number] = trace if entry.gold is None else origin.graded(trace, benchmark)
+        return writer.seal(number + 1)
 
 
 class _Survey:
@@ -79,7 +87,7 @@ class _Survey:
         self._bare: Counter[str] = Counter()
         self._only_closing: dict[str, list[str]] = defaultdict(list)
 
-    def add(self, entry: _Entry) -> None:
+    def add(self, entry: Entry) -> None:
         self.rows[entry.model] += 1
         if style := style_in(entry.response):
             self.styles.add(style)
@@ -98,14 +106,21 @@ class _Survey:
         return set(self._only_closing)
 
 
-def _entries(path: Path, dataset: str, columns: Columns, given: Delimiters | None) -> Iterator[_Entry]:
-    filters: dict[str, object] = {}
+def _entries(
+    path: Path, dataset: str, columns: Columns, given: Delimiters | None, with_tokens: bool
+) -> Iterator[Entry]:
+    logged: dict[str, object] = {}
     for row in read_rows(path, columns.headers):
         question, gold = own_question(row, columns), row_gold(dataset, row, columns)
         responses = list(row_responses(row, columns, given or STYLES[0]))
-        if row.has("doc_id") and row.has("filter"):  # lm-eval logs a document once for each filter
-            key = digest(str(row.value("doc_id")), question, responses)
-            if filters.setdefault(key, row.value("filter")) != row.value("filter"):
+        if row.has("doc_id") and row.has("resps"):  # lm-eval logs a document once for each filter
+            key, filtered = (
+                digest(str(row.value("doc_id")), question, responses),
+                [row.value(each) for each in ("filter", "filtered_resps")],
+            )
+            if logged.setdefault(key, filtered) != filtered:
                 continue
-        for response, cut_off in responses:
-            yield _Entry(row.place, str(row.value("model")), question, response, gold, cut_off)
+        counts = row_tokens(row, columns.tokens, len(responses)) if with_tokens else [None] * len(responses)
+        labels = labels_in(row.cells) if with_tokens else {}
+        for (response, cut_off), tokens in zip(responses, counts, strict=True):
+            yield Entry(row.place, str(row.value("model")), question, response, gold, cut_off, tokens, labels)

@@ -38,17 +38,16 @@ def merge(folders: Sequence[Path], out: Path, overwrite: bool = False) -> str:
 
 def joined_runs(parts: Mapping[Path, Stored]) -> Stored:
     described = {
-        folder: (each.settings.shard, asdict(each.settings) | {"shard": None}) for folder, each in parts.items()
+        folder: (each.shard, asdict(each.setup) | {name: asdict(arm) for name, arm in each.arms.items()})
+        for folder, each in parts.items()
     }
     ordered = [parts[folder] for folder in shards.in_order(described)]
-    first = ordered[0]
-    hardware = "; ".join(dict.fromkeys(each.environment.get("hardware", "") for each in ordered))
     return replace(
-        first,
-        settings=replace(first.settings, shard=None),
-        environment=first.environment | {"hardware": hardware},
-        answers=_joined_rows([each.answers for each in ordered], first.settings.conditions),
-        replays=_joined_rows([each.replays for each in ordered], ()),
+        ordered[0],
+        shard=None,
+        environment=runs.together(each.environment for each in ordered),
+        answers=_joined_rows([each.answers for each in ordered], list(ordered[0].arms)),
+        replays=_joined_rows([each.replays for each in ordered], list(ordered[0].arms)),
     )
 
 
@@ -59,7 +58,6 @@ def _joined_rows(parts: Sequence[Sequence[Any]], arms: Sequence[str]) -> Any:
         own = (row for row in part if row.condition == arm)
         return [list(rows) for _, rows in groupby(own, lambda row: getattr(row, "index", id(row)))]
 
-    arms = list(dict.fromkeys([*arms, *(row.condition for part in parts for row in part)]))
     return tuple(
         row for arm in arms for rows in shards.interleave([questions(part, arm) for part in parts]) for row in rows
     )

@@ -1,31 +1,27 @@
-"""What `run` is asked for, and all that can be looked up and checked before a model loads."""
+"""From what is asked for to the responses that answer it. `run` and `lm_eval` both come through `prepare`."""
 
+import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
 from sophia_eval import grading
 from sophia_eval.bank import hit_rate
-from sophia_eval.bank.presets import layers_text
-from sophia_eval.bank.recipes import BaseRecipe, Signal
-from sophia_eval.bank.shelf import Shelf, check_delimiters, check_prompt, check_unseen, embedder_source
+from sophia_eval.bank.prefixes import fires_at_all_prefixes
+from sophia_eval.bank.shelf import check_delimiters, check_prompt, check_unseen, embedder_source
 from sophia_eval.bank.store import Bank, Prefix
-from sophia_eval.engine.generator import Steering, recommended_sampling
-from sophia_eval.engine.load import LoadOptions, load_tokenizer, read_context, read_fingerprint, read_generation_config
-from sophia_eval.engine.model import end_tokens, stopping
-from sophia_eval.engine.tokenizer import Tokenizer
+from sophia_eval.engine.model import Profile
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
-from sophia_eval.pipeline import journaled
-from sophia_eval.problems.benchmark import Benchmark, find_benchmark
-from sophia_eval.problems.questions import Columns, Problem
-from sophia_eval.steering.arms import Arm, Sampling
-from sophia_eval.steering.conditions import CONDITIONS, PATCHED
-from sophia_eval.steering.controller import Policy
-from sophia_eval.steering.request import require_room
-from sophia_eval.store.identity import ModelId, public_name
-from sophia_eval.store.runs import RunSettings, arm_name, variant_label
+from sophia_eval.method import Signal
+from sophia_eval.pipeline.jobs import Job, jobs_for
+from sophia_eval.problems.benchmark import BENCHMARKS, Benchmark, Decoding, Posed
+from sophia_eval.problems.questions import Problem, commonest_gold
+from sophia_eval.steering.arms import SEED, Arm, Sampling
+from sophia_eval.steering.request import Request, require_room
+from sophia_eval.store import arms as stored_arms
+from sophia_eval.store.arms import GREEDY, StoredArm
+from sophia_eval.store.runs import Head, Setup
 from sophia_eval.store.shards import Shard
 
 logger = logging.getLogger(__name__)
@@ -36,188 +32,237 @@ class Plan:
     """What to run.
 
     Args:
-        model: A hub id or a folder.
-        dataset: A benchmark's name.
-        bank: A bank, or a folder of them by dataset. By default, the one that ships.
-        steering: The recipe and its settings.
-        variants: Further ones, for a sweep. Each gets the steered `conditions`, and they all share greedy.
-        conditions: Among the four, and the baselines.
-        limit: Questions. With 0, the hit rate alone.
+        benchmark, problems: The questions. With none, only the hit rate is run.
+        arms: For the answers. A recipe's conditions among them are also replayed, for its hit rate.
+        bank: For the arms that are recipes.
+        posed: The questions as lm-eval has already put them. By default the benchmark does so.
+        decoding: The user's budget, stop strings and sampling, which go before the benchmark's.
+        samples: Responses to each question, under each arm.
+        repeats: Responses that an lm-eval task turns into one answer.
+        seed: Of sampling.
+        cue: The words that prompt for a forced answer, in place of the benchmark's.
         prefixes: For each state. With 0, no hit rate.
-        max_tokens: By default, the budget of the bank's traces.
-        samples: Responses to each question, under each condition.
-        sampling: Settings of `Sampling`, over those that the model recommends. With None and one sample, greedy.
-        stop: Stop strings, in place of the benchmark's.
         transfer: Allow a bank of another dataset or prompt.
-        traces: Those of a bank that holds no text, for its hit rate.
-
-    Example:
-        >>> first, *others = (Steering("finish", alpha) for alpha in (0.01, 0.02, 0.03))
-        >>> plan = Plan("HuggingFaceTB/SmolLM2-135M-Instruct", "starter", steering=first, variants=others)
+        data_dir, traces: Where the questions and the text of hit-rate prefixes are found.
+        embedder: A local copy of the bank's.
+        name: What tables call a file of questions.
     """
 
-    model: str
-    dataset: str
-    bank: str | None = None
-    steering: Steering = field(default_factory=Steering)
-    variants: Sequence[Steering] = ()
-    conditions: tuple[str, ...] = CONDITIONS
-    limit: int | None = None
-    prefixes: int | None = None
-    max_tokens: int | None = None
+    benchmark: Benchmark
+    problems: Sequence[Problem]
+    arms: Sequence[Arm]
+    bank: Bank | None = None
+    posed: Sequence[Posed] | None = None
+    decoding: Decoding = field(default_factory=Decoding)
     samples: int = 1
-    sampling: dict[str, Any] | None = None
-    stop: tuple[str, ...] | None = None
+    repeats: int = 1
+    seed: int | None = None
+    cue: str | None = None
+    prefixes: int | None = None
     transfer: bool = False
-    shard: Shard | None = None
     data_dir: str | None = None
-    questions: str | None = None
-    columns: Columns | None = None
     traces: str | None = None
-    options: LoadOptions = field(default_factory=LoadOptions)
     embedder: str | None = None
-    batch_size: int | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
-class Replays:
-    """The hit rate of one recipe with its settings."""
+class Work(Head):
+    """A run that has yet to be decoded. Its jobs are in the order of its rows."""
 
-    recipe: BaseRecipe
-    arms: tuple[Arm, ...]
-    prefixes: list[Prefix]
-
-
-@dataclass(frozen=True)
-class Work:
-    plan: Plan
-    bank: Bank
-    arms: tuple[Arm, ...]
-    problems: list[Problem]
-    replays: list[Replays]
-    settings: RunSettings
+    answers: Sequence[Job]
+    replays: Sequence[Job]
 
     def part(self, shard: Shard) -> "Work":
-        return replace(
-            self,
-            problems=shard.of(self.problems),
-            replays=[replace(each, prefixes=shard.of(each.prefixes)) for each in self.replays],
-            settings=replace(self.settings, shard=shard),
-        )
+        def own(jobs: Sequence[Job]) -> list[Job]:
+            return [job for job in jobs if job.place % shard.count == shard.number - 1]
+
+        return replace(self, shard=shard, answers=own(self.answers), replays=own(self.replays))
 
 
-def prepare(plan: Plan) -> Work:
-    benchmark = find_benchmark(plan.dataset)
-    bank = Shelf(plan.bank, plan.model).find(benchmark, plan.transfer)
-    plan = replace(plan, options=plan.options.thinking_as(bank.delimiters).settled())
-    tokenizer, context = load_tokenizer(plan.model, plan.options), read_context(plan.model, plan.options)
-    prompt = tokenizer.prompt_hash(benchmark)
+def prepare(plan: Plan, model: Profile) -> Work:
+    """Look up and check all that can be, before any weights load."""
+    bank = plan.bank
+    at_home = _check_bank(bank, plan, model) if bank else False
+    requests = list(_requests(plan, model, at_home))
+    answering = _answering(plan) if requests else []
+    replaying = _replaying(plan, model) if at_home else {}
+    if not (requests or any(replaying.values())):
+        raise SophiaError("there is no question and no prefix to run: raise --limit or --prefixes")
+
+    def stored(arm: Arm, replays: bool) -> StoredArm:
+        policy = model.traits.policy(arm, bank)
+        if not (bank and policy.recipe):
+            return policy.stored
+        if Signal.FEATURE in policy.method.reads:
+            embedder_source(bank, plan.embedder)
+        if not (policy.acts or replays):
+            return GREEDY  # a recipe may watch it, and that changes no token
+        prefixes = digest([prefix.id for prefix in replaying[arm]]) if replaying.get(arm) else ""
+        elsewhere = None if at_home or bank.portable else bank.dataset
+        return replace(policy.stored, prefixes=prefixes, transferred_from=elsewhere)
+
+    rows = (
+        [(arm, stored(arm, False)) for arm in answering],
+        [(arm, stored(arm, True)) for arm in replaying if replaying[arm]],
+    )
+    distinct = {each.identity: each for _, each in (*rows[0], *rows[1])}
+    names = dict(zip(distinct, stored_arms.names(list(distinct.values())), strict=True))
+    answers, replays = ({names[each.identity]: arm for arm, each in reversed(some)} for some in rows)
+    order = list(names.values())
+    return Work(
+        _setup(plan, model, [request for *_, request in requests]),
+        {names[identity]: arm for identity, arm in distinct.items()},
+        None,
+        [job for name in order if name in answers for job in jobs_for(model, name, answers[name], requests)],
+        [
+            job
+            for name in order
+            if (arm := replays.get(name))
+            for job in jobs_for(model, name, arm, _replay_requests(plan, model, arm, replaying[arm]))
+        ],
+    )
+
+
+def _check_bank(bank: Bank, plan: Plan, model: Profile) -> bool:
+    """Returns whether it was built for this dataset and prompt."""
+    prompt = model.tokenizer.prompt_hash(plan.benchmark)
     if not plan.transfer:
         check_prompt(bank, prompt)
-    check_delimiters(bank, tokenizer.delimiters)
-    at_home = (bank.dataset, bank.prompt) == (benchmark.dataset, prompt)
-    problems = _problems(plan, benchmark, bank, tokenizer, context)
+    check_delimiters(bank, model.tokenizer.delimiters)
+    check_unseen(bank, map(plan.benchmark.bare, plan.problems))
+    return (bank.dataset, bank.prompt) == (plan.benchmark.dataset, prompt)
 
-    generation_config = read_generation_config(plan.model, plan.options)
-    recommended = recommended_sampling(plan.model, generation_config)
-    sampling = _sampling(plan, bank, recommended)
-    arms = [plan.steering.arm(condition, bank, sampling, recommended) for condition in plan.conditions]
-    replays, variants = list[Replays](), dict[str, dict[str, Any]]()
-    for steering in (plan.steering, *plan.variants):
-        main = steering.arm("sophia", bank)
-        recipe = Policy(main, bank).recipe
-        if Signal.FEATURE in recipe.reads:
-            embedder_source(bank, plan.embedder)
-        label = _label(steering, plan.steering) if replays else ""
-        prefixes = _prefixes(plan, recipe, tokenizer, needed=not problems) if at_home else []
-        own = [
-            replace(steering.arm(condition, bank), label=arm_name(condition, label))
-            for condition in plan.conditions
-            if condition in CONDITIONS
-        ]
-        arms += [replace(arm, sampling=sampling) for arm in own if replays and arm.condition in PATCHED]
-        if "sophia" in plan.conditions and recipe.global_direction() is not None:
-            own.insert(-1, replace(steering.arm("global", bank), label=arm_name("global", label)))
-        replays.append(Replays(recipe, tuple(own), prefixes))
-        if label in variants:
-            raise SophiaError("two steps of the sweep are the same: give each recipe, alpha and set of layers once")
-        variants[label] = steering_settings(main, recipe, [prefix.id for prefix in prefixes])
-    if not problems and not any(each.prefixes for each in replays):
-        raise SophiaError("there is no question and no prefix to run: raise --limit or --prefixes")
-    if len({arm.name for arm in arms}) < len(arms):
-        raise SophiaError("a condition is named twice: give each once")
 
-    checkpoint = read_fingerprint(plan.model, plan.options)
-    everything = [*(arm for each in replays for arm in each.arms), *arms]
-    settings = RunSettings(
-        model=ModelId(public_name(plan.model), checkpoint) if bank.portable else bank.target,
-        dtype=str(plan.options.dtype),
-        dataset=plan.dataset,
-        questions=digest([(problem.question, problem.gold) for problem in problems]),
-        prompt=prompt,
-        max_tokens=plan.max_tokens or bank.max_tokens * at_home or benchmark.budget_for(bool(tokenizer.delimiters)),
-        bank=bank.hash,
-        **variants.pop(""),
-        conditions=tuple(arm.name for arm in arms),
-        quantize=plan.options.precision,
-        grader=grading.VERSION,
-        recipe_source=digest([journaled.recipe_source(arm) for arm in arms]),
-        checkpoint=checkpoint,
-        delimiters=tokenizer.delimiters,
-        stopping=stopping(context, end_tokens(generation_config, tokenizer)),
-        arms={arm.name: asdict(arm) | {"source": journaled.recipe_source(arm)} for arm in everything},
-        variants=variants,
-        samples=plan.samples,
-        sampling=None if sampling == Sampling() else asdict(sampling),
-        stop=benchmark.stop if plan.stop is None else plan.stop,
-        metric=benchmark.metric,
-        marking=benchmark.marking,
-        transferred_from=None if at_home or bank.portable else bank.dataset,
+def _answering(plan: Plan) -> list[Arm]:
+    """Greedy stands once, and first. The first recipe's gate watches it."""
+    greedy = [arm for arm in plan.arms if arm.method == "greedy" or (arm.is_recipe and arm.control == "greedy")]
+    return [
+        *greedy[:1],
+        *(arm if arm.is_recipe else arm.given(seed=_seed(plan)) for arm in plan.arms if arm not in greedy),
+    ]
+
+
+def _seed(plan: Plan) -> int:
+    return next(
+        each for each in (plan.seed, plan.benchmark.seed, plan.bank.seed if plan.bank else SEED) if each is not None
     )
-    work = Work(plan, bank, tuple(arms), problems, replays, settings)
-    return work.part(plan.shard) if plan.shard else work
 
 
-def steering_settings(arm: Arm, recipe: BaseRecipe, prefixes: Sequence[str]) -> dict[str, Any]:
-    """The settings of a run that differ between the steps of a sweep. `prefixes` are the ids of those replayed."""
-    own = {name: getattr(arm, name) for name in ("recipe", "alpha", "layers", "seed", "target", "min_dwell")}
-    return own | {"states": len(recipe.states), "prefixes": digest(list(prefixes))}
+def _requests(plan: Plan, model: Profile, at_home: bool) -> Iterator[tuple[int, Problem, int, Request]]:
+    """For each sample of each question, with no arm yet."""
+    benchmark, tokenizer, bank = plan.benchmark, model.tokenizer, plan.bank
+    posed = benchmark.posed(plan.problems, bool(tokenizer.template)) if plan.posed is None else plan.posed
+    of_traces = bank.max_tokens if bank and at_home and benchmark.name in BENCHMARKS else 0
+    cue = benchmark.cue if plan.cue is None else f"\n\n{plan.cue}"
+    for place, (problem, each) in enumerate(zip(plan.problems, posed, strict=True)):
+        prompt, decoding = tokenizer.chat(each.prompt, benchmark.thinking), plan.decoding.over(each.decoding)
+        require_room(len(prompt), model.context, f"{problem.split}/{problem.index}")
+        thinks = bool(tokenizer.delimiters or tokenizer.opened_by(prompt))
+        request = Request(
+            prompt,
+            decoding.budget or of_traces or benchmark.budget_for(thinks),
+            bank=bank,
+            question=problem.question,
+            sample=f"{problem.hash}#{problem.copy}" if problem.copy else problem.hash,
+            stop=decoding.stop or (),
+            sampling=replace(_sampling(plan, decoding, model.traits.recommended), seed=_seed(plan)),
+            cue=cue,
+            posed=each.prompt,
+            thinking=benchmark.thinking,
+        )
+        yield from ((place, problem, turn, request.again(turn)) for turn in range(plan.samples * plan.repeats))
 
 
-def _label(steering: Steering, first: Steering) -> str:
-    def described(each: Steering) -> dict[str, Any]:
-        return asdict(each) | {"layers": each.layer_numbers and layers_text(each.layer_numbers)}
-
-    return variant_label(described(steering), described(first))
-
-
-def _sampling(plan: Plan, bank: Bank, recommended: Sampling) -> Sampling:
-    if plan.sampling is None and plan.samples == 1:
-        return Sampling()
-    seed = bank.seed if plan.steering.seed is None else plan.steering.seed
-    sampling = replace(recommended, **plan.sampling or {}, seed=seed)
-    if sampling.temperature:
+def _sampling(plan: Plan, decoding: Decoding, recommended: Sampling) -> Sampling:
+    samples = plan.decoding.samples if plan.decoding.samples is not None else plan.samples > 1 or decoding.samples
+    sampling = replace(recommended, **decoding.sampling)
+    if samples and sampling.temperature:
         return sampling
     if plan.samples > 1:
         raise SophiaError("greedy decoding gives every sample the same text: pass a temperature above 0")
     return Sampling(repetition_penalty=sampling.repetition_penalty)
 
 
-def _problems(plan: Plan, benchmark: Benchmark, bank: Bank, tokenizer: Tokenizer, context: int) -> list[Problem]:
-    if plan.limit == 0:
-        return []
-    problems = benchmark.problems("test", plan.data_dir, plan.questions, plan.columns)[: plan.limit]
-    check_unseen(bank, (benchmark.bare(problem.question) for problem in problems))
-    for each in problems:
-        require_room(len(tokenizer.chat(benchmark.prompt(each.question))), context, f"{each.split}/{each.index}")
-    return problems
+def _replaying(plan: Plan, model: Profile) -> dict[Arm, list[Prefix]]:
+    """Each condition of each recipe with its prefixes. Beside `sophia` stands `global`, where the recipe has one."""
+    found: dict[Arm, list[Prefix]] = {}
+    by_gate: dict[Arm, list[Prefix]] = {}
+    for arm in (arm for arm in plan.arms if arm.is_recipe and arm.control != "cut" and plan.prefixes != 0):
+        recipe = model.traits.policy(arm, plan.bank).recipe
+        assert recipe
+        if (gate := arm.under("greedy")) not in by_gate:
+            sources = plan.prefixes, plan.data_dir, plan.traces, model.tokenizer.encode, plan.benchmark
+            try:
+                by_gate[gate] = hit_rate.replayable(recipe, *sources)
+            except hit_rate.TextWithheld as reason:
+                if plan.prefixes or not plan.problems:
+                    raise
+                logger.warning("no hit rate: %s", reason)
+                return {}
+        beside = (
+            ["global"]
+            if arm.control == "sophia" and gate in plan.arms and recipe.global_direction() is not None
+            else []
+        )
+        found |= {arm.under(control): by_gate[gate] for control in (*beside, arm.control)}
+    return found
 
 
-def _prefixes(plan: Plan, recipe: BaseRecipe, tokenizer: Tokenizer, needed: bool) -> list[Prefix]:
-    try:
-        return hit_rate.replayable(recipe, plan.prefixes, plan.data_dir, plan.traces, tokenizer.encode)
-    except hit_rate.TextWithheld as reason:
-        if plan.prefixes or needed:
-            raise
-        logger.warning("no hit rate: %s", reason)
-        return []
+def _replay_requests(
+    plan: Plan, model: Profile, arm: Arm, prefixes: Sequence[Prefix]
+) -> list[tuple[int, Prefix, int, Request]]:
+    bank, recipe, tokenizer = plan.bank, model.traits.policy(arm, plan.bank).recipe, model.tokenizer
+    assert bank and recipe
+    asked = [Problem(plan.benchmark.name, each.split, each.index, each.question or "", "") for each in prefixes]
+    return [
+        (
+            place,
+            prefix,
+            0,
+            Request.after(
+                prefix, tokenizer.chat(posed.prompt, plan.benchmark.thinking), bank, fires_at_all_prefixes(recipe)
+            ),
+        )
+        for place, (prefix, posed) in enumerate(
+            zip(prefixes, plan.benchmark.posed(asked, bool(tokenizer.template)), strict=True)
+        )
+    ]
+
+
+def _setup(plan: Plan, model: Profile, requests: Sequence[Request]) -> Setup:
+    benchmark, tokenizer = plan.benchmark, model.tokenizer
+    first = requests[0] if requests else Request([], (plan.bank and plan.bank.max_tokens) or benchmark.budget_for(True))
+    prompt = tokenizer.prompt_hash(benchmark)
+    if benchmark.metric:  # as lm-eval's own sample logs hash them
+        texts = (
+            tokenizer.rendered(each.posed, benchmark.thinking) for each in requests[:: plan.samples * plan.repeats]
+        )
+        prompt = digest([hashlib.sha256(text.encode()).hexdigest() for text in texts])
+    decodings = [(each.max_tokens, each.stop, asdict(each.sampling)) for each in requests]
+    if any(each != decodings[0] for each in decodings) or tokenizer.add_bos is not None:
+        prompt = digest(prompt, decodings, tokenizer.add_bos)
+    sampled = first.sampling if first.sampling.temperature else replace(first.sampling, seed=0)
+    return Setup(
+        model=model.id,
+        dtype=model.dtype,
+        quantize=model.quantize,
+        dataset=benchmark.name,
+        questions=digest([(problem.question, problem.gold) for problem in plan.problems]),
+        prompt=prompt,
+        max_tokens=first.max_tokens,
+        delimiters=tokenizer.delimiters,
+        end_tokens=tuple(sorted(model.end_tokens)),
+        context=model.context,
+        longest_prompt=max((len(each.prompt) for each in requests), default=0),
+        stop=first.stop,
+        cue=plan.cue or "",
+        sampling=None if sampled == Sampling() else asdict(sampled),
+        samples=plan.samples,
+        repeats=plan.repeats,
+        grader=grading.VERSION,
+        metric=benchmark.metric,
+        marking=benchmark.marking(plan.problems),
+        name=plan.name or "",
+        commonest_gold=commonest_gold(plan.problems),
+    )

@@ -5,69 +5,72 @@ from dataclasses import dataclass, replace
 
 from sophia_eval.bank.calibration import Outcome, Trial
 from sophia_eval.bank.prefixes import firings, read_trace
-from sophia_eval.bank.recipes import find_recipe
+from sophia_eval.bank.recipes import BaseRecipe, find_recipe
 from sophia_eval.bank.splits import Observed
 from sophia_eval.bank.store import Bank, Fitted
 from sophia_eval.engine.generator import SteeredGenerator
-from sophia_eval.pipeline import activations, journaled
-from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.pipeline import jobs
+from sophia_eval.pipeline.activations import Corpus
 from sophia_eval.reasoning.generation import Generation
 from sophia_eval.steering.arms import Arm
 from sophia_eval.steering.request import Request
-from sophia_eval.store.traces import TraceSet
+from sophia_eval.store.cache import Journal
 
 _MOST_RESPONSES = 48
 
 
 @dataclass(frozen=True)
 class DevelopmentReplay:
-    recipe: str
+    arm: Arm  # the recipe, with the settings that the user gave
     draft: Bank  # all but the recipes
-    traces: TraceSet
+    corpus: Corpus
     development: Sequence[Observed]
     generator: SteeredGenerator
 
+    @property
+    def given(self) -> float | None:
+        return self.arm.kind.checked(self.arm.settings).alpha
+
+    def recipe(self, fitted: Fitted) -> BaseRecipe:
+        kind = find_recipe(self.arm.method)
+        return kind(replace(self.draft, recipes={kind.fitted_by().name: fitted}), **self.arm.settings)
+
     def count(self, fitted: Fitted) -> int:
-        return len(self._cases(self._bank(fitted)))
+        return len(self._cases(fitted))
 
     def __call__(self, fitted: Fitted, alphas: Sequence[float]) -> list[Trial]:
-        bank, model, origin = self._bank(fitted), self.generator.model, self.traces.origin
-        cases = self._cases(bank)
+        model, traces, cases = self.generator.model, self.corpus.traces, self._cases(fitted)
         # A trace that this very model wrote is greedy's response already.
-        own = origin.model and (origin.dtype, origin.quantize) == (model.dtype, model.quantize)
-        arms = (*(Arm("sophia", self.recipe, alpha) for alpha in alphas), *([] if own else [Arm()]))
-        requests = [replace(request, arms=arms) for _, request in cases]
-        label = f"{self.recipe}, alpha {', '.join(map(str, alphas))}"
-        made = journaled.decode(self.generator, requests, self.traces.folder / "cache" / "calibration", label)
-        outcomes = [
-            [self._outcome(seen, each[at]) for (seen, _), each in zip(cases, made, strict=True)]
-            for at in range(len(arms))
-        ]
+        own = traces.origin.model and (traces.origin.dtype, traces.origin.quantize) == (model.dtype, model.quantize)
+        arms = [*(self.arm.given(alpha=alpha) for alpha in alphas), *([] if own else [Arm()])]
+        profile = model.profile
+        wanted = [jobs.jobs_for(profile, "", arm, ((0, seen, 0, each) for seen, each in cases)) for arm in arms]
+        journal, label = (
+            Journal(traces.folder / "cache" / "calibration"),
+            f"{self.arm.method}, alpha {', '.join(map(str, alphas))}",
+        )
+        made = jobs.decode([job for some in wanted for job in some], lambda: self.generator, journal, label)
+        outcomes = [[self._outcome(job.case, made[job.key]) for job in some] for some in wanted]
         greedy = [_as_collected(seen) for seen, _ in cases] if own else outcomes.pop()
         return [Trial(alpha, greedy, steered) for alpha, steered in zip(alphas, outcomes, strict=True)]
 
-    def _bank(self, fitted: Fitted) -> Bank:
-        return replace(self.draft, recipes={find_recipe(self.recipe).fitted_by().name: fitted})
-
-    def _cases(self, bank: Bank) -> list[tuple[Observed, Request]]:
-        recipe, model = find_recipe(self.recipe)(bank), self.generator.model
-        longest = max(seen.pieces[-1].known_at for seen in self.development)
-        budget, cases = bank.max_tokens or 2 * longest, []
+    def _cases(self, fitted: Fitted) -> list[tuple[Observed, Request]]:
+        recipe, cases = self.recipe(fitted), []
+        budget = self.draft.max_tokens or 2 * max(seen.pieces[-1].known_at for seen in self.development)
         for seen in self.development:
-            trace = self.traces[seen.number]
-            tokens = activations.token_ids(trace, model.tokenizer)
-            request = replace(self.generator.request(bank.dataset, trace.question, budget, (), bank), expected=tokens)
+            tokens = self.corpus.tokens(seen.number)
+            request = replace(self.corpus.request(seen.number, budget), bank=recipe.bank, expected=tokens)
             if recipe.starts_open:
                 cases.append((seen, request))
             elif first := next(firings(recipe, seen.pieces[:-1], read_trace(recipe, seen)[:-1]), None):
                 piece, state = first
-                if piece.known_at < min(seen.pieces[-1].known_at, model.context - len(request.prompt)):
+                if piece.known_at < min(seen.pieces[-1].known_at, self.generator.model.context - len(request.prompt)):
                     cases.append((seen, replace(request, prefix=tokens[: piece.known_at], fires=True, state=state)))
         return cases[:_MOST_RESPONSES]
 
     def _outcome(self, seen: Observed, made: Generation) -> Outcome:
-        trace = self.traces[seen.number]
-        correct = trace.gold is not None and find_benchmark(self.draft.dataset).grade(made, trace.gold, trace.question)
+        trace, benchmark = self.corpus.traces[seen.number], self.corpus.benchmark
+        correct = trace.gold is not None and benchmark.grade(made, trace.problem(benchmark.name))
         return Outcome(correct, made.truncated, any(step.overran for step in made.steps), made.tokens)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import fsspec
 
-from sophia_eval.problems.hub import Rows
+from sophia_eval.problems.public import Rows
 
 FILES = {"train": "Train.txt", "validation": "Eval.txt", "test": "Test.txt"}
 _REPOSITORY = "https://raw.githubusercontent.com/lgw863/LogiQA-dataset/ff6c4cbca47627b3ac2da94a29fa28204a167b41"
@@ -29,7 +29,12 @@ def parse(text: str) -> Rows:
     lines = text.rstrip().split("\n")
     records = [lines[start : start + _LINES] for start in range(0, len(lines), _LINES)]
     return [
-        {"context": context, "query": query, "options": _options(options), "answer": answer.strip().upper()}
+        {
+            "context": context,
+            "query": query,
+            "options": _options(options),
+            "correct_option": _LETTERS.index(answer.strip().upper()),
+        }
         for _, answer, context, query, *options in records
     ]
 

@@ -21,6 +21,16 @@ class Step:
     concludes: bool = False  # the model ended its reasoning with it
 
 
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A run of a response's tokens."""
+
+    start: int  # characters
+    end: int
+    first: int  # tokens, among those that were kept
+    tokens: int
+
+
 @dataclass(frozen=True)
 class Generation:
     """One response, with its steps and what the gate did in each."""
@@ -32,6 +42,11 @@ class Generation:
     thinking: bool
     steps: tuple[Step, ...]
     answer_start: int | None = 0  # in the text; None if thinking never ended
+    # Formats 1 and 2 have none of these.
+    thinking_tokens: int | None = None  # of `tokens`, those spent before its thinking ended
+    prompt_tokens: int | None = None
+    embedded_tokens: int | None = None  # those that the embedder read for it
+    pushed: tuple[Span, ...] | None = None  # the tokens that were chosen under a patch
 
     @property
     def answer(self) -> str | None:

@@ -53,7 +53,10 @@ def style_in(text: str) -> Delimiters | None:
 def answer_start(response: str, delimiters: Delimiters | None = None, opened: bool = False) -> int | None:
     """Where the text after the thinking starts, or None if thinking never ended. `opened`: the prompt opened it."""
     styles = candidates(delimiters)
-    ends = [response.rindex(style.end) + len(style.end) for style in styles if style.end in response]
+    # A closer with nothing after it does not undo an answer that follows an earlier one.
+    bodies = ((style, response.rstrip().removesuffix(style.end)) for style in styles)
+    bodies = ((style, body if style.end in body else response) for style, body in bodies)
+    ends = [body.rindex(style.end) + len(style.end) for style, body in bodies if style.end in body]
     answer = response[max(ends) :].lstrip() if ends else response
     unfinished = (opened and not ends) or any(style.start and style.start in answer for style in styles)
     return None if unfinished else len(response) - len(answer)

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from sophia_eval.reasoning.generation import Span
 from sophia_eval.reasoning.steps import Segmenter, StepRules
 from sophia_eval.reasoning.thinking import Delimiters
 
@@ -52,10 +53,14 @@ class Transcript:
     def text(self) -> str:
         return "".join(self._chunks)
 
-    @property
-    def newest(self) -> str:
-        """The text that the last token added."""
-        return self._chunks[-1] if self._chunks else ""
+    def completes(self, text: str) -> bool:
+        """Whether the last token holds this text, or the end of it."""
+        before = "".join(self._chunks[-len(text) - 1 : -1])
+        return not text or text in before[max(len(before) - len(text) + 1, 0) :] + "".join(self._chunks[-1:])
+
+    def span(self, first: int, end: int) -> Span:
+        end = min(end, len(self.tokens))
+        return Span(self._ends[first - 1] if first else 0, self._ends[end - 1], first, end - first)
 
     @property
     def at_marker(self) -> bool:
@@ -63,9 +68,10 @@ class Transcript:
         last = self.pieces[-1] if self.pieces and self.reasoning else None
         return bool(last and last.closes and last.known_at == len(self.tokens) and last.end > last.start)
 
-    def just_opened(self, marker: str) -> bool:
-        """Whether the last token confirmed that a step starts with this marker."""
-        return self.at_marker and self.text[self.spans[-1][1] :].lstrip().startswith(marker)
+    @property
+    def marker(self) -> str:
+        """How the new step opens, if the last token confirmed one."""
+        return self.text[self.spans[-1][1] :].lstrip() if self.at_marker else ""
 
     def fork(self) -> "Transcript":
         twin = copy.copy(self)

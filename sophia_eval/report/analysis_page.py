@@ -6,7 +6,7 @@ from typing import Any
 from sophia_eval.bank.health import caution
 from sophia_eval.report.figures import analysis_figures, render
 from sophia_eval.report.pages import embedded, page
-from sophia_eval.report.tables import MISSING, Table
+from sophia_eval.report.table import MISSING, Table
 from sophia_eval.store import files
 from sophia_eval.store.formats import ANALYSIS
 

@@ -6,7 +6,7 @@ from itertools import takewhile
 from sophia_eval.report import markdown
 from sophia_eval.report.findings import findings
 from sophia_eval.report.standings import standings
-from sophia_eval.report.tables import Table, show
+from sophia_eval.report.table import Table, show
 from sophia_eval.store.records import Scores
 from sophia_eval.store.runs import Answer
 
@@ -14,7 +14,7 @@ _SHOWN = 420  # characters of each part
 
 
 def story(run: Scores) -> str:
-    arms = {name: [answer for answer in run.texts if answer.condition == name] for name in ("greedy", "sophia")}
+    arms = {name: [answer for answer in run.texts if answer.condition == name] for name in ("greedy", "finish")}
     greedy, steered = max(zip(*arms.values(), strict=True), key=lambda pair: _how_telling(*pair))
     words = zip(*(each.generation.text.split(" ") for each in (greedy, steered)), strict=False)
     shared = " ".join(word for word, _ in takewhile(lambda pair: pair[0] == pair[1], words))
@@ -25,12 +25,10 @@ def story(run: Scores) -> str:
         f"Steered, it goes on ({_ending(steered)})": steered.generation.text[len(shared) :],
     }
     [standing] = standings([run])
-    rows = [
-        [each.condition, show(each.tokens, False), show(each.measure("truncated"), False)] for each in standing.methods
-    ]
-    table = Table(f"All {standing.questions} questions", ["Condition", "Tokens", "Cut off %"], rows)
+    rows = [[each.name, show(each.tokens, False), show(each.measure("truncated"), False)] for each in standing.entrants]
+    table = Table(f"All {standing.questions} questions", ["Method", "Tokens", "Cut off %"], rows)
     told = [f"{title}:\n{_quoted(text)}\n" for title, text in parts.items()]
-    return "\n".join([*told, markdown.table(table), *map(markdown.paragraph, findings([run]))])
+    return "\n".join([*told, markdown.table(table), *map(markdown.paragraph, findings([standing]))])
 
 
 def _how_telling(greedy: Answer, steered: Answer) -> tuple[bool, bool, float]:

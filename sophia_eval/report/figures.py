@@ -9,7 +9,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from sophia_eval.report.standings import Standing
+from sophia_eval.report import frontier
+from sophia_eval.report.standings import Entrant, Standing
 
 # Okabe and Ito's palette, which the common kinds of colour blindness keep apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#000000")
@@ -35,38 +36,69 @@ def _spread(value: float, low: float, high: float) -> list[list[float]]:
     return [[max(value - low, 0)], [max(high - value, 0)]]
 
 
-def accuracy_against_tokens(standings: Sequence[Standing]) -> Figure:
+def percent_axis(axes: Any) -> None:
+    """Keep its y axis within 0 to 100, and at least five points tall."""
+    low, high = axes.get_ylim()
+    low = max(min(low, high - 5), -0.5)
+    axes.set_ylim(low, min(max(high, low + 5), 100.5))
+
+
+def accuracy_against_tokens(found: Sequence[Standing]) -> Figure:
     """A panel for each. Budget forcing is a line that ends at greedy: a method above it is worth having."""
-    figure = Figure((8, 4.2 * len(standings)), layout="constrained")
-    for standing, axes in zip(standings, figure.subplots(len(standings), squeeze=False).flat, strict=True):
-        capped = [each for each in standing.methods if each.condition.partition(":")[0] == "budget"]
-        for at, method in enumerate(each for each in standing.methods if each not in capped):
-            tokens, share = method.tokens, method.accuracy
-            *_, bars = axes.errorbar(
-                tokens.value,
-                100 * share.value,
+    across = min(len(found), 2)
+    down = -(-len(found) // across)
+    figure = Figure((5.2 * across + 2.2, 3.9 * down), layout="constrained")
+    panels = list(figure.subplots(down, across, squeeze=False).flat)
+    names = list(
+        dict.fromkeys(each.name for standing in found for each in standing.entrants if each not in _curve(standing))
+    )
+    legend: dict[str, Any] = {}
+    for standing, axes in zip(found, panels, strict=False):
+        curve = _curve(standing)
+        for entrant in standing.entrants:
+            at = names.index(entrant.name) if entrant not in curve else None
+            style = {"color": "#666666", "fmt": "o", "markersize": 4}
+            if at is not None:
+                hollow = "white" if entrant.is_control or at >= len(SHAPES) else None
+                style = {
+                    "color": COLOURS[(at - 1) % len(COLOURS)],
+                    "fmt": SHAPES[at % len(SHAPES)],
+                    "markersize": 8,
+                    "mfc": hollow,
+                }
+            tokens, share = entrant.tokens, entrant.accuracy
+            errors = (
                 _spread(100 * share.value, 100 * share.low, 100 * share.high),
                 _spread(tokens.value, tokens.low, tokens.high),
-                SHAPES[at % len(SHAPES)],
-                color=COLOURS[(at - 1) % len(COLOURS)],
-                markerfacecolor="white" if method.is_control or at >= len(SHAPES) else None,
-                markersize=8,
-                label=literal(method.name),
             )
-            for each in bars:
-                each.set(alpha=0.35, linewidth=0.9)
-        if capped:
-            curve = sorted(filter(None, [*capped, standing.greedy]), key=lambda each: each.tokens.value)
-            points = {each: (each.tokens.value, 100 * each.accuracy.value) for each in curve}
-            axes.plot(*zip(*points.values(), strict=True), ".--", color="#666666", zorder=1, label="budget forcing")
-            for method in capped:
-                cap = method.condition.partition(":")[2]
-                axes.annotate(cap, points[method], (3, -12), textcoords="offset points", color="#444444", size="small")
-        axes.set_title(f"{', '.join(standing.subject)}, {standing.questions} questions", parse_math=False)
+            drawn = axes.errorbar(tokens.value, 100 * share.value, *errors, **style)
+            for each in drawn[2]:
+                each.set(alpha=0.3, linewidth=0.9)
+            if at is None:
+                label, point = entrant.name.removeprefix("budget:"), (tokens.value, 100 * share.value)
+                axes.annotate(
+                    literal(label), point, (4, -11), textcoords="offset points", color="#444444", size="small"
+                )
+            else:
+                legend[literal(entrant.name)] = drawn[0]
+        if curve:
+            points = [(each.tokens.value, 100 * each.accuracy.value) for each in curve]
+            [legend["budget curve"]] = axes.plot(*zip(*sorted(points), strict=True), "--", color="#666666", zorder=1)
+        model = f"{standing.model}\n" * (len({each.model for each in found}) > 1)
+        axes.set_title(f"{model}{standing.dataset}, {standing.questions} questions", parse_math=False)
         axes.set(xlabel="Tokens a response", ylabel="Accuracy, %")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        percent_axis(axes)
+    for unused in panels[len(found) :]:
+        unused.set_visible(False)
+    if len({each.model for each in found}) == 1:
+        figure.suptitle(found[0].model, parse_math=False)
+    figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
     return figure
+
+
+def _curve(standing: Standing) -> list[Entrant]:
+    return list(filter(frontier.on_curve, standing.entrants)) if frontier.has_curve(standing) else []
 
 
 def analysis_figures(analysis: dict[str, Any]) -> dict[str, Figure]:

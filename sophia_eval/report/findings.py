@@ -2,67 +2,70 @@
 
 from collections.abc import Sequence
 
-from sophia_eval.report.measures import Measure, each_step, labels, measure
-from sophia_eval.report.standings import Method, Standing, standings
-from sophia_eval.store.records import Scores
+from sophia_eval.report.measures import Measure, measure
+from sophia_eval.report.standings import Entrant, HitRate, Standing
+from sophia_eval.report.table import listed, number
 
 
-def findings(runs: Sequence[Scores]) -> list[str]:
+def findings(found: Sequence[Standing]) -> list[str]:
     """A paragraph for each model and dataset."""
-    found = [_of_answers(each) for each in standings(runs)]
-    steps = [step for step in each_step(runs) if step.replays and not step.answers]
-    return found + list(map(_of_hit_rate, steps, labels(steps)))
+    answered = [_of_answers(each) for each in found if each.entrants]
+    return answered + [_of_hit_rate(each, rate) for each in found if not each.entrants for rate in each.hit_rates]
 
 
-def against_greedy(method: Method, greedy: Method, called: str) -> str:
-    saved, low, high = method.saved(greedy)
+def against_greedy(entrant: Entrant, greedy: Entrant, called: str) -> str:
+    saved, low, high = entrant.saved(greedy)
     if low > 0:
         tokens = f"takes {saved:.0%} fewer tokens than greedy ({low:.0%} to {high:.0%})"
     elif high < 0:
         tokens = f"takes {-saved:.0%} more tokens than greedy ({-high:.0%} to {-low:.0%})"
     else:
         tokens = f"does not clearly change the tokens ({-saved:+.0%}, between {-high:+.0%} and {-low:+.0%})"
-    return f"{called} {tokens}, and {_change(method.measure('acc', greedy), 'accuracy')}"
+    if not (entrant.accuracy.k or greedy.accuracy.k):
+        return f"{called} {tokens}, and like greedy gets no answer right"
+    return f"{called} {tokens}, and {change(entrant.of('acc', greedy), 'accuracy')}"
 
 
-def listed(methods: Sequence[Method]) -> str:
-    *others, last = [each.name for each in methods] or ["none"]
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def _change(found: Measure, what: str) -> str:
+def change(found: Measure, what: str) -> str:
     verb = "raises" if found.low > 0 else "lowers" if found.high < 0 else "does not clearly change"
-    value, low, high = (f"{round(100 * each, 1) + 0.0:+.1f}" for each in (found.value, found.low, found.high))
+    value, low, high = (number(100 * each, 1, signed=True) for each in (found.value, found.low, found.high))
     return f"{verb} {what} ({value} points, between {low} and {high})"
 
 
 def _of_answers(standing: Standing) -> str:
-    (model, dataset), greedy = standing.subject, standing.greedy
-    where = f"With {model} on {standing.questions} {dataset} questions"
-    if (standing.runs[0].settings.sampling or {}).get("temperature"):
+    greedy, where = standing.greedy, f"With {standing.model} on {standing.questions} {standing.dataset} questions"
+    if (standing.run.setup.sampling or {}).get("temperature"):
         where += ", sampled, so that greedy means unsteered"
     others = [each for each in standing.ranked() if each is not greedy]
-    steered = [each for each in others if each.condition == "sophia"]
     if not (greedy and others):
         best = standing.ranked()[0]
         return f"{where}, {best.name} gets {best.accuracy.value:.1%} right, in {best.tokens.value:.0f} tokens each."
-    best = (steered or others)[0]
+    plain = [each.result for each in greedy.answers]
+    idle = [each for each in others if not each.of("steered").value and [one.result for one in each.answers] == plain]
+    methods = [each for each in others if not each.is_control]
+    acting = [each for each in methods or others if each not in idle]
+    if not acting:
+        return f"{where}, {listed(each.name for each in methods or others)} never changed a response."
+    best = next((each for each in acting if each.arm.steers), acting[0])
     first = f"{where}, {against_greedy(best, greedy, best.name)}."
-    if len(steered) > 1:
-        first = f"{first[:-1]}: the best of {len(steered)} settings, chosen on these same questions."
+    tried = [each for each in methods if (each.arm.method, each.arm.control) == (best.arm.method, best.arm.control)]
+    if len(tried) > 1:
+        first = f"{first[:-1]}: the best of its {len(tried)} settings, chosen on these same questions."
     if stronger := standing.beaten_by(best):
-        return f"{first} It is clearly beaten by {listed(stronger)}."
-    rivals = [each for each in others if steered and each.recipe == best.recipe and each.is_control]
-    if level := [each for each in rivals if not best.beats(each)]:
-        return f"{first} It does not clearly beat its {' or '.join(each.condition for each in level)} control."
-    beaten = " and its ".join(each.condition for each in rivals)
-    return f"{first} It clearly beats its {beaten} control." if rivals else first
+        return f"{first} It is clearly beaten by {listed(each.name for each in stronger)}."
+    controls = standing.controls_of(best)
+    if level := [each for each in controls if not best.beats(each)]:
+        return f"{first} It does not clearly beat its {' or '.join(each.arm.control for each in level)} control."
+    beaten = " and its ".join(each.arm.control for each in controls)
+    return f"{first} It clearly beats its {beaten} control." if controls else first
 
 
-def _of_hit_rate(run: Scores, recipe: str) -> str:
-    settings = run.settings
-    pooled = [each for each in measure([run]) if each.name == "hit_rate" and each.state is None]
-    where = f"With {settings.model_label} on {pooled[0].n} {settings.dataset} prefixes"
-    if change := next((each for each in pooled if (each.condition, each.versus) == ("sophia", "greedy")), None):
-        return f"{where}, {recipe} {_change(change, 'the hit rate')}."
-    return f"{where}, the hit rate of {pooled[0].condition} is {pooled[0].value:.1%}."
+def _of_hit_rate(standing: Standing, rate: HitRate) -> str:
+    condition, rows = list(rate.replays.items())[-1]
+    where = f"With {standing.model} on {len(rows)} {standing.dataset} prefixes"
+    greedy = rate.replays.get("greedy") if condition == "sophia" else None
+    found = measure("hit_rate", rows, greedy)
+    assert found
+    if greedy:
+        return f"{where}, {rate.name} {change(found, 'the hit rate')}."
+    return f"{where}, the hit rate of {rate.name} under {condition} is {found.value:.1%}."

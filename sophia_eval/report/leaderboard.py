@@ -1,22 +1,24 @@
-"""A folder of records as a leaderboard: a front page in Markdown and in HTML, a figure, and a page for each entry."""
+"""A folder of records as a leaderboard: a small static site, the same in Markdown, and a figure."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from urllib.parse import quote
 
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
-from sophia_eval.report import markdown
-from sophia_eval.report.entries import entry_page
+from sophia_eval.report import entries as entry
+from sophia_eval.report import frontier, hit_rates, markdown, tables
 from sophia_eval.report.figures import accuracy_against_tokens, render
-from sophia_eval.report.findings import against_greedy, listed
-from sophia_eval.report.measures import by_condition, each_step, labels
+from sophia_eval.report.findings import against_greedy, findings
 from sophia_eval.report.pages import embedded, page
-from sophia_eval.report.standings import Method, Standing, standings
-from sophia_eval.report.tables import MISSING, Table, replayed_conditions, show, what_a_hit_is
+from sophia_eval.report.standings import Entrant, Standing, by_model, standings
+from sophia_eval.report.table import MISSING, Table, caveats, listed, number, show
+from sophia_eval.steering.arms import METHODS
+from sophia_eval.steering.baselines.cut import Cut
 from sophia_eval.store import files
-from sophia_eval.store.records import MANIFEST, ReplayScore, Scores
+from sophia_eval.store.joining import unpaired
+from sophia_eval.store.records import MANIFEST, Scores
 
 PAGE = "README.md"
 WEB_PAGE = "index.html"
@@ -24,12 +26,28 @@ FIGURE = "accuracy.svg"
 _MARK = "<!-- Generated from the records by `sophia-eval leaderboard`. -->\n"
 _COLUMNS = ["Method", "Accuracy %", "Minus greedy", "Tokens", "Tokens saved %", "Cut off %", "Clearly beaten by"]
 _HOW_TO_READ = (
-    "Within a table, every method has the same questions and budget. Methods that are at most one point less accurate "
-    "than greedy come first, by their tokens, and the others follow by accuracy. A recipe's name alone means steering "
-    "by it; its controls follow a slash. Brackets are paired 95% intervals. One method clearly beats another if its "
-    "interval shows it better in accuracy or in tokens, and it did no worse in the other. That is not corrected for "
-    "the number of comparisons."
+    "Within a table, every method has the same questions and budget. Brackets are paired 95% intervals. In a ranking, "
+    "methods that are at most one point less accurate than greedy come first, by their tokens, and the others follow "
+    "by accuracy. One method clearly beats another if its interval shows it better in accuracy or in tokens, and it "
+    "did no worse in the other. That is not corrected for the number of comparisons."
 )
+_CONTROLS = {
+    "random": "The recipe's own gate and strength, along a random direction. It shows what any push would do.",
+    "negative": "The recipe's own gate and strength, against its direction.",
+    "global": "The recipe's own gate and strength, with one direction for all states.",
+    "cut": Cut.about,
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    """What the leaderboard shows of one model."""
+
+    model: str
+    headline: str
+    overview: list[Table]
+    rankings: list[Table]
+    hit_rates: list[Table]
 
 
 def read_entries(folder: Path) -> dict[str, Scores]:
@@ -44,8 +62,8 @@ def write_leaderboard(folder: Path) -> int:
     """Returns the number of entries."""
     entries = read_entries(folder)
     made = {folder / name: content for name, content in generated(entries).items()}
-    for path in made:
-        if path.name != FIGURE and path.exists() and not path.read_bytes().startswith(_MARK.strip().encode()):
+    for path in filter(Path.exists, made):
+        if (b'id="records-' if path.name == FIGURE else _MARK.strip().encode()) not in path.read_bytes()[:2000]:
             raise SophiaError(f"{path} was not generated, and would be lost: move it away")
     files.write_files(made)
     return len(entries)
@@ -57,89 +75,147 @@ def figure_id(entries: Mapping[str, Scores]) -> str:
 
 
 def generated(entries: Mapping[str, Scores]) -> dict[str, bytes]:
-    """By file name. The figure shows the first model, and there is none if no entry has answers."""
-    found = standings(list(entries.values()))
-    main = [each for at, each in enumerate(found) if each.subject not in [other.subject for other in found[:at]]]
+    """By file name. The figure shows the first model, and there is none if that has no answers."""
+    models = by_model(sorted(standings(list(entries.values())), key=_prominence))
     figures = {}
-    if main:
-        figure = accuracy_against_tokens([each for each in main if each.subject[0] == main[0].subject[0]])
+    if first := _main(next(iter(models.values()))):
+        figure = accuracy_against_tokens(first)
         figure.set_gid(figure_id(entries))
         figures[FIGURE] = render(figure, "svg")
     front = {
-        "headline": _headline(main[0]) if main else None,
-        "summary": _summary(main),
+        "sections": [_section(model, own, entries) for model, own in models.items()],
         "how_to_read": _HOW_TO_READ,
-        "rankings": list(map(_ranking, found)),
-        "hit_rates": list(_hit_rates(list(entries.values()))),
-        "entries": {name: f"{quote(name)}/{PAGE}" for name in entries},
+        "methods": _glossary(entries),
+        "entries": {name: quote(name) for name in entries},
     }
-    pages = {f"{name}/{PAGE}": entry_page(name, scores) for name, scores in entries.items()}
-    pages[PAGE] = page("leaderboard.md", figure=FIGURE, markdown=markdown, **front)
-    pages[WEB_PAGE] = page("leaderboard.html", figure=embedded(figures[FIGURE]) if figures else None, **front)
+    pages = {
+        PAGE: page("leaderboard.md", figure=FIGURE if figures else None, markdown=markdown, **front),
+        WEB_PAGE: page("leaderboard.html", figure=embedded(figures[FIGURE]) if figures else None, **front),
+    }
+    for name, scores in entries.items():
+        found, (advice, command) = standings([scores]), entry.command(name, scores)
+        own = {"name": name, "findings": findings(found), "tables": [*tables.tables(found), entry.provenance(scores)]}
+        own |= {"advice": advice, "command": command, "home": "../" * len(name.split("/"))}
+        pages[f"{name}/{PAGE}"] = page("entry.md", markdown=markdown, **own)
+        pages[f"{name}/{WEB_PAGE}"] = page("entry.html", **own)
     return figures | {name: (_MARK + text).encode() for name, text in pages.items()}
 
 
-def _headline(standing: Standing) -> str:
-    where, greedy, best = f"With {' on '.join(standing.subject)} ({standing.terms})", standing.greedy, standing.winner()
-    if not (greedy and best):
+def _prominence(standing: Standing) -> tuple[object, ...]:
+    """Thinking models come first. Of one dataset's runs, that with the budget curve, or else the largest."""
+    setup = standing.run.setup
+    size = not frontier.has_curve(standing), -len(standing.entrants), -standing.questions, -setup.max_tokens
+    return not setup.delimiters, standing.model, standing.dataset, *size
+
+
+def _main(found: Sequence[Standing]) -> list[Standing]:
+    """For each dataset, the most prominent that has answers."""
+    return list({each.dataset: each for each in reversed(found) if each.entrants}.values())[::-1]
+
+
+def _section(model: str, found: Sequence[Standing], entries: Mapping[str, Scores]) -> Section:
+    main = _main(found)
+    overview = [tables.summary(model, main), *frontier.tables(model, main)] if main else []
+    return Section(
+        model,
+        _headline(model, main),
+        [_winners(model, main), *(_linked(each, main, entries) for each in overview)] if main else [],
+        [_linked(_ranking(each), [each], entries) for each in found if each.entrants],
+        list(hit_rates.tables(model, found)),
+    )
+
+
+def _headline(model: str, main: Sequence[Standing]) -> str:
+    if (pooled := frontier.poolable(main)) and (scored := frontier.distances(pooled)):
+        best, level = scored[0], [each.name for each in scored[1:] if each.rank == 1]
+        above = "{} points ({} to {})".format(*(number(100 * each, 1, True) for each in vars(best.above).values()))
+        verdict = "is clearly above" if best.above.low > 0 else "is not clearly above"
+        sentence = (
+            f"Pooled over {listed(each.dataset for each in pooled)}, {best.name} ranks first, "
+            f"and {verdict} the budget curve: {above} at equal tokens."
+        )
+        return sentence + f" It is level with {listed(level)}." * bool(level)
+    if not main:
+        return ""
+    standing, greedy, winners = main[0], main[0].greedy, main[0].winners()
+    where = f"On {standing.dataset} ({standing.terms})"
+    if standing.guessing:
+        return (
+            f"{where}, no method does better than always giving the most common answer, so only tokens tell them apart."
+        )
+    if not (greedy and winners):
         return f"{where}, no method that keeps greedy's accuracy clearly saves tokens."
-    return f"{where}, the best method is {best.name}: {against_greedy(best, greedy, 'it')}."
+    ties = f" It is level with {listed(each.name for each in winners[1:])}." * (len(winners) > 1)
+    return f"{where}, {against_greedy(winners[0], greedy, winners[0].name)}.{ties}"
 
 
-def _summary(found: Sequence[Standing]) -> Table:
+def _winners(model: str, found: Sequence[Standing]) -> Table:
     def row(standing: Standing) -> list[str]:
-        greedy, best = standing.greedy, standing.winner()
+        winners, greedy = standing.winners(), standing.greedy
+        if standing.guessing:
+            guess = number(100 * standing.run.setup.commonest_gold)
+            return [standing.dataset, f"none: a constant answer scores {guess}%", *[MISSING] * 3]
+        best = winners[0] if winners else None
         shares = (show(each.accuracy if each else None, interval=False) for each in (best, greedy))
-        return [*standing.subject, best.name if best else "none", _saved(best, greedy), *shares]
+        return [standing.dataset, listed(each.name for each in winners), _saved(best, greedy), *shares]
 
-    columns = ["Model", "Dataset", "Best method", "Tokens saved %", "Accuracy %", "Greedy's accuracy %"]
-    note = "The best takes the fewest tokens, of those that keep greedy's accuracy and clearly save some."
-    return Table("Which method wins", columns, list(map(row, found)), note)
+    columns = ["Dataset", "Best method", "Tokens saved %", "Accuracy %", "Greedy's accuracy %"]
+    note = (
+        "The best takes the fewest tokens, of those that keep greedy's accuracy and clearly save some. "
+        "Methods that are named together are level, and the figures are the first one's."
+    )
+    return Table(f"Which method wins: {model}", columns, list(map(row, found)), note)
 
 
-def _saved(method: Method | None, greedy: Method | None) -> str:
-    return "{} [{}, {}]".format(*(round(100 * each) for each in method.saved(greedy))) if method and greedy else MISSING
+def _saved(entrant: Entrant | None, greedy: Entrant | None) -> str:
+    return (
+        "{} [{}, {}]".format(*(round(100 * each) for each in entrant.saved(greedy))) if entrant and greedy else MISSING
+    )
 
 
 def _ranking(standing: Standing) -> Table:
-    def row(method: Method) -> list[str]:
-        greedy = None if method is standing.greedy else standing.greedy
-        stronger = standing.beaten_by(method)
+    def row(entrant: Entrant) -> list[str]:
+        greedy = None if entrant is standing.greedy else standing.greedy
+        stronger = [each.name for each in standing.beaten_by(entrant)]
         return [
-            method.name,
-            show(method.accuracy, interval=False),
-            show(method.measure("acc", greedy) if greedy else None),
-            show(method.tokens, interval=False),
-            _saved(method, greedy),
-            show(method.measure("truncated"), interval=False),
-            f"{stronger[0].name} and {len(stronger) - 1} more" if stronger[3:] else listed(stronger),
+            entrant.name,
+            show(entrant.accuracy, interval=False),
+            show(entrant.measure("acc", greedy) if greedy else None),
+            show(entrant.tokens, interval=False),
+            _saved(entrant, greedy),
+            show(entrant.measure("truncated"), interval=False),
+            f"{stronger[0]} and {len(stronger) - 1} more" if stronger[3:] else listed(stronger),
         ]
 
-    title = f"{', '.join(standing.subject)}: {standing.terms}"
-    return Table(title, _COLUMNS, list(map(row, standing.ranked())))
+    note = caveats((standing.dataset, each.arm) for each in standing.entrants).strip()
+    return Table(
+        f"{standing.model}, {standing.dataset}: {standing.terms}", _COLUMNS, list(map(row, standing.ranked())), note
+    )
 
 
-def _hit_rates(runs: Sequence[Scores]) -> Iterator[Table]:
-    """The layout of the paper's Table 1: a block for each model, conditions down, and datasets with states across."""
-    steps = sorted((each for each in each_step(runs) if each.replays), key=lambda each: not each.settings.delimiters)
-    blocks: dict[tuple[str, str], list[Scores]] = {}
-    for step, label in zip(steps, labels(steps), strict=True):
-        blocks.setdefault((step.settings.model_label, label), []).append(step)
-    for (model, recipe), own in blocks.items():
-        conditions = replayed_conditions(own)
-        columns = {"Condition": [*conditions, "Prefixes"]}
-        for step in own:
-            dataset, groups = step.settings.dataset, [by_condition(step.replays)[each] for each in conditions]
-            states = sorted({each.state for each in step.replays if each.state is not None})
-            if states:
-                columns[f"{dataset} {' / '.join(f'C{state}' for state in states)}"] = _by_state(groups, states)
-            columns[f"{dataset} all" if states else dataset] = _by_state(groups)
-        rows = list(map(list, zip(*columns.values(), strict=True)))
-        yield Table(f"{model}, {recipe}", list(columns), rows, what_a_hit_is(own[0]))
+def _linked(table: Table, found: Sequence[Standing], entries: Mapping[str, Scores]) -> Table:
+    """Each row, which starts with an arm's name, leads to the first entry that holds that arm."""
+
+    def holders(name: str) -> Iterator[str]:
+        for standing in sorted(found, key=lambda each: each.dataset not in table.title):
+            if (arm := standing.run.arms.get(name)) is None:
+                continue
+            for path, run in entries.items():
+                holds = run.answers and any(each.identity == arm.identity for each in run.arms.values())
+                if holds and (arm.outside or not unpaired(run, standing.run, ["sampling", "samples"])):
+                    yield quote(path)
+
+    return replace(table, links=[next(holders(row[0]), "") for row in table.rows])
 
 
-def _by_state(conditions: Sequence[Sequence[ReplayScore]], states: Sequence[int | None] = (None,)) -> list[str]:
-    """A column: each condition's percent of hits in these states, and then the count of prefixes. None pools them."""
-    hits = [[[each.hit for each in own if state in (None, each.state)] for state in states] for own in conditions]
-    shares = [" / ".join(f"{100 * fmean(each):.1f}" if each else MISSING for each in own) for own in hits]
-    return [*shares, " / ".join(str(max(map(len, state))) for state in zip(*hits, strict=True))]
+def _glossary(entries: Mapping[str, Scores]) -> Table:
+    rows: dict[str, list[str]] = {}
+    arms = [arm for run in entries.values() for arm in run.arms.values()]
+    for arm in arms:
+        kind = None if arm.outside else METHODS.get(arm.method)
+        about, paper = (vars(kind).get("about", ""), kind.paper) if kind else (arm.about, arm.paper)
+        name = arm.title + f":{arm.main.upper()}" * bool(arm.main) + "†" * arm.outside
+        rows.setdefault(name, [name, about or MISSING, paper or ("this project" if kind and arm.control else MISSING)])
+    used = {arm.control for arm in arms}
+    controls = [[f"RECIPE/{name}", about, MISSING] for name, about in _CONTROLS.items() if name in used]
+    return Table("What each method does", ["Method", "What it does", "From"], [*rows.values(), *controls])

@@ -1,186 +1,193 @@
-"""Laying measures out as the tables that people read."""
+"""The tables of a report."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from statistics import fmean, stdev
 
 from sophia_eval import grading
-from sophia_eval.bank.presets import layers_text
-from sophia_eval.bank.recipes import RECIPES
-from sophia_eval.report.measures import Measure, compare, each_step, labels, measure
-from sophia_eval.steering.conditions import CONDITIONS
-from sophia_eval.store.records import Scores
-from sophia_eval.store.runs import RunSettings
+from sophia_eval.errors import SophiaError
+from sophia_eval.report import frontier, hit_rates
+from sophia_eval.report.standings import Entrant, Standing, by_model
+from sophia_eval.report.table import MISSING, Table, caveats, number, show
 
-MISSING = "–"
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-    note: str = ""
-    keys: int = 1  # how many of the first columns say what a row is
+_WHO = ["Dataset", "Method"]
+_Columns = Mapping[str, tuple[str, bool, bool]]  # a measure, whether it is paired with greedy, and shows its interval
 
 
-def show(found: Measure | None, interval: bool = True) -> str:
-    """Tokens as a number and all else in percent; a difference carries its sign."""
-    if found is None:
-        return MISSING
-    scale, digits = (1, 0) if found.name.startswith("tokens") else (100, 1)
-    sign = "+" if found.versus else ""
-    value, low, high = (
-        f"{round(part * scale, digits) + 0.0:{sign}.{digits}f}" for part in (found.value, found.low, found.high)
-    )
-    count = "" if found.k is None else f" ({found.k}/{found.n})"
-    return f"{value}{count} [{low}, {high}]" if interval else value + count
-
-
-class _Lookup:
-    def __init__(self, measures: Sequence[Measure], model: str) -> None:
-        self._found = {
-            (m.dataset, m.recipe, m.condition, m.name, m.state, m.versus): m for m in measures if m.model == model
-        }
-
-    def get(
-        self, row: tuple[str, str, str], name: str, versus: str | None = None, state: int | None = None
-    ) -> Measure | None:
-        return self._found.get((*row, name, state, versus))
-
-    def rows(self, name: str) -> list[tuple[str, str, str]]:
-        """The (dataset, recipe, condition) triples that have this measure."""
-        return list(dict.fromkeys(key[:3] for key in self._found if key[3] == name))
-
-    def rivals(self, row: tuple[str, str, str]) -> list[str]:
-        """Those from which it has a paired difference: the controls, then other arms."""
-        found = dict.fromkeys(key[5] for key in self._found if key[:3] == row and key[5])
-        return sorted(found, key=lambda rival: rival not in CONDITIONS)
-
-
-def tables(runs: Sequence[Scores]) -> list[Table]:
-    measures, runs = measure(runs), each_step(runs)
+def tables(found: Sequence[Standing]) -> list[Table]:
     made: list[Table] = []
-    for model in dict.fromkeys(run.settings.model_label for run in runs):
-        found = _Lookup(measures, model)
-        own = [(run, label) for run, label in zip(runs, labels(runs), strict=True) if run.settings.model_label == model]
-        made += [
-            _settings(model, own),
-            _accuracy(model, found, [run.settings for run, _ in own if run.answers]),
-            _tokens(model, found),
-            *_hit_rates(model, found, own),
-            _controls(model, found),
-        ]
+    for model, own in by_model(found).items():
+        answered = [each for each in own if each.entrants]
+        made += [summary(model, answered), *frontier.tables(model, answered)]
+        made += [_accuracy(model, answered), _tokens(model, answered), _cost(model, answered), _seeds(model, answered)]
+        made += [_rivals(model, answered), *hit_rates.tables(model, own), _settings(model, own)]
     return [table for table in made if table.rows]
 
 
-_WHO = ["Dataset", "Recipe", "Condition"]
+def summary(model: str, found: Sequence[Standing]) -> Table:
+    """The one for a paper: a row for each method, and a group of columns for each dataset."""
+
+    def cells(standing: Standing, name: str) -> list[str]:
+        entrant, greedy = next((each for each in standing.entrants if each.name == name), None), standing.greedy
+        if entrant is None:
+            return [MISSING] * 3
+        saved = number(100 * entrant.saved(greedy)[0]) if greedy and greedy is not entrant else MISSING
+        return [number(100 * entrant.accuracy.value, 1), number(entrant.tokens.value), saved]
+
+    names = dict.fromkeys(each.name for standing in found for each in standing.entrants)
+    rows = [[name, *(cell for standing in found for cell in cells(standing, name))] for name in names]
+    counts = "; ".join(f"{each.dataset}: {each.terms}" for each in found)
+    note = f"Accuracy in percent, mean tokens a response, and the percent of greedy's tokens saved. {counts}."
+    groups = ["", *(each.dataset for each in found for _ in range(3))]
+    return Table(
+        f"Summary: {model}",
+        ["Method", *["Acc.", "Tokens", "Saved"] * len(found)],
+        rows,
+        note + _caveats(found),
+        groups=groups,
+    )
 
 
-def _settings(model: str, runs: Sequence[tuple[Scores, str]]) -> Table:
-    columns = ["Dataset", "Recipe", "Alpha", "Layers", "Budget", "Seed", "Dtype", "Bank"]
+def _caveats(found: Sequence[Standing]) -> str:
+    return caveats((standing.dataset, each.arm) for standing in found for each in standing.entrants)
+
+
+def _of_answers(title: str, found: Sequence[Standing], columns: _Columns, note: str) -> Table:
+    def cell(entrant: Entrant, greedy: Entrant | None, name: str, paired: bool, interval: bool) -> str:
+        if paired and greedy in (None, entrant):
+            return MISSING
+        return show(entrant.measure(name, greedy if paired else None), interval)
+
     rows = [
-        [each.dataset, label, each.alpha, layers_text(each.layers), each.max_tokens, each.seed, each.dtype, each.bank]
-        for each, label in ((run.settings, label) for run, label in runs)
+        [standing.dataset, each.name, *(cell(each, standing.greedy, *column) for column in columns.values())]
+        for standing in found
+        for each in standing.entrants
     ]
-    cells = [[MISSING if cell in (None, "") else str(cell) for cell in row] for row in rows]
-    return Table(f"Settings: {model}", columns, cells, keys=2)
+    return Table(title, [*_WHO, *columns], rows, note + _caveats(found), len(_WHO)).without_empty_columns()
 
 
-def _accuracy(model: str, found: _Lookup, runs: Sequence[RunSettings]) -> Table:
-    columns = {"Accuracy %": ("acc", None, True), "Minus greedy": ("acc", "greedy", True)}
+def _accuracy(model: str, found: Sequence[Standing]) -> Table:
+    setups = [each.run.setup for each in found]
+    columns = {"Accuracy %": ("acc", False, True), "Minus greedy": ("acc", True, True)}
     note = "Brackets are 95% intervals, clustered by question. 'Boxed' is among the responses that end."
-    if counts := " or ".join(sorted({str(each.samples) for each in runs if each.samples > 1})):
-        columns |= {f"pass@{counts} %": ("pass", None, True), "Pass minus greedy": ("pass", "greedy", True)}
+    if counts := " or ".join(sorted({str(each.samples) for each in setups if each.samples > 1})):
+        columns |= {f"pass@{counts} %": ("pass", False, True), "Pass minus greedy": ("pass", True, True)}
         note += f" Accuracy is avg@{counts}."
-    if any(each.sampling for each in runs):
+    if any((each.sampling or {}).get("temperature") for each in setups):
         note += " Under sampling, 'greedy' is the unsteered model."
-    if graders := sorted({each.grader for each in runs if not each.metric}):
+    if graders := sorted({each.grader for each in setups if not each.metric}):
         note += f" Marked by grader {' and '.join(map(str, graders))}"
         current = graders == [grading.VERSION]
-        note += "." if current else f"; this release has {grading.VERSION}, and `regrade` applies it to a run."
-    if any(each.metric for each in runs):
+        note += (
+            "." if current else f"; this release has {grading.VERSION}, and the command regrade applies it to a run."
+        )
+    if any(each.metric for each in setups):
         note += " A task is marked by its own metric, and a response that is cut off is wrong."
-    columns["Boxed %"] = "boxed", None, False
-    return Table(f"Accuracy: {model}", [*_WHO, *columns], _rows(found, "acc", columns), note, len(_WHO))
+    return _of_answers(f"Accuracy: {model}", found, columns | {"Boxed %": ("boxed", False, False)}, note)
 
 
-def _rows(found: _Lookup, having: str, columns: Mapping[str, tuple[str, str | None, bool]]) -> list[list[str]]:
-    """Each column is a measure, the rival that it is paired with, and whether to show its interval."""
-    return [
-        [*row, *(show(found.get(row, name, versus), interval) for name, versus, interval in columns.values())]
-        for row in found.rows(having)
-    ]
-
-
-def _tokens(model: str, found: _Lookup) -> Table:
+def _tokens(model: str, found: Sequence[Standing]) -> Table:
     columns = {
-        "Tokens": ("tokens", None, True),
-        "Minus greedy": ("tokens", "greedy", True),
-        "Correct": ("tokens_correct", None, False),
-        "Incorrect": ("tokens_incorrect", None, False),
-        "Cut off %": ("truncated", None, True),
-        "Cut off minus greedy": ("truncated", "greedy", True),
-        "Steered %": ("steered", None, False),
-        "Repeated steps %": ("repeated", None, False),
+        "Tokens": ("tokens", False, True),
+        "Minus greedy": ("tokens", True, True),
+        "Median": ("tokens_median", False, False),
+        "Correct": ("tokens_correct", False, False),
+        "Incorrect": ("tokens_incorrect", False, False),
+        "Cut off %": ("truncated", False, True),
+        "Cut off minus greedy": ("truncated", True, True),
+        "Steered %": ("steered", False, False),
+        "Repeated steps %": ("repeated", False, False),
     }
-    rows = _rows(found, "tokens", columns)
-    return Table(f"Token count: {model}", [*_WHO, *columns], rows, "Means over responses, as generated.", len(_WHO))
+    note = "Means over responses. Every generated token counts, also one that was forced or taken back."
+    return _of_answers(f"Token count: {model}", found, columns, note)
 
 
-def _hit_rates(model: str, found: _Lookup, runs: list[tuple[Scores, str]]) -> Iterator[Table]:
-    """The layout of the paper's Table 1: conditions down, and each dataset's states across."""
-    for recipe in dict.fromkeys(label for run, label in runs if run.replays):
-        own = [run for run, label in runs if label == recipe and run.replays]
-        conditions = replayed_conditions(own)
-        columns = {"Condition": [*conditions, "Prefixes", "Questions"]}
-        for run in own:
-            dataset = run.settings.dataset
-            rows = [(dataset, recipe, condition) for condition in conditions]
-            pooled = {"all": ("hit_rate", None), "minus greedy": ("hit_rate", "greedy"), "overran": ("overran", None)}
-            for state in range(run.settings.states) if run.replays[0].state is not None else ():
-                cells = [found.get(row, "hit_rate", state=state) for row in rows]
-                columns[f"{dataset} C{state}"] = [*map(_in_brief, cells), *_behind(cells)]
-            for title, (name, versus) in pooled.items():
-                cells = [found.get(row, name, versus) for row in rows]
-                shown = [show(each, interval=name == "hit_rate") for each in cells]
-                columns[f"{dataset} {title}"] = [*shown, *(_behind(cells) if title == "all" else ("", ""))]
-        title = f"{'Hit' if own[0].settings.target is None else 'Reach'} rate %: {model}, {recipe}"
-        note = f"{what_a_hit_is(own[0])} A step that overran is never a hit."
-        yield Table(title, list(columns), list(map(list, zip(*columns.values(), strict=True))), note)
+def _cost(model: str, found: Sequence[Standing]) -> Table:
+    columns = {
+        "Prompt": ("tokens_prompt", False, False),
+        "Thinking": ("tokens_thinking", False, False),
+        "Answer": ("tokens_answer", False, False),
+        "Embedder": ("tokens_embedded", False, False),
+        "After the answer %": ("after_answer", False, False),
+    }
+    note = (
+        "Mean tokens a response. The model reads the prompt, and writes the thinking, trials included, and the answer. "
+        "The embedder only reads. The last column is the share of a right response's thinking that follows the first "
+        "step to state the answer."
+    )
+    times = [f"{each.dataset} took {seconds} s" for each in found if (seconds := each.run.environment.get("seconds"))]
+    note += f" In wall time for all arms together, {', '.join(times)}." * bool(times)
+    table = _of_answers(f"Cost: {model}", found, columns, note)
+    return table if len(table.columns) > len(_WHO) else Table("", [], [])
 
 
-def replayed_conditions(runs: Sequence[Scores]) -> list[str]:
-    return list(dict.fromkeys(replay.condition for run in runs for replay in run.replays))
+def _seeds(model: str, found: Sequence[Standing]) -> Table:
+    def spread(entrant: Entrant, field: str, scale: int, digits: int) -> str:
+        turns = sorted({each.sample for each in entrant.answers})
+        means = [
+            scale * fmean(getattr(each, field) for each in entrant.answers if each.sample == turn) for turn in turns
+        ]
+        return "{} ± {} ({} to {})".format(*(number(summary(means), digits) for summary in (fmean, stdev, min, max)))
 
-
-def what_a_hit_is(run: Scores) -> str:
-    name = run.settings.recipe
-    return f"A hit is a next step {RECIPES[name].goal if name in RECIPES else 'that its recipe accepts'}."
-
-
-def _in_brief(share: Measure | None) -> str:
-    return f"{100 * share.value:.1f} [{100 * share.low:.0f}, {100 * share.high:.0f}]" if share else MISSING
-
-
-def _behind(cells: Sequence[Measure | None]) -> tuple[str, str]:
-    found = next(filter(None, cells), None)
-    return (str(found.n), str(found.questions)) if found else (MISSING, MISSING)
-
-
-def _controls(model: str, found: _Lookup) -> Table:
-    columns = {"Accuracy %": "acc", "Tokens": "tokens", "Cut off %": "truncated", "Hit rate %": "hit_rate"}
     rows = [
-        [*row[:2], rival, *(show(found.get(row, name, rival)) for name in columns.values())]
-        for row in dict.fromkeys(found.rows("acc") + found.rows("hit_rate"))
-        if row[2] == "sophia"
-        for rival in found.rivals(row)
+        [standing.dataset, each.name, str(count), spread(each, "correct", 100, 1), spread(each, "tokens", 1, 0)]
+        for standing in found
+        for each in standing.entrants
+        if (count := len({answer.sample for answer in each.answers})) > 1
     ]
-    return Table(f"Sophia minus each control, paired: {model}", [*_WHO[:2], "Control", *columns], rows, keys=3)
+    note = "Each sample of a question has its own seed. This is the mean over seeds, its standard deviation and range."
+    return Table(f"Across seeds: {model}", [*_WHO, "Seeds", "Accuracy %", "Tokens"], rows, note + _caveats(found), 2)
 
 
-def comparison(runs: Sequence[Scores], arm: str, rival: str) -> Table:
-    rows: dict[tuple[str, ...], list[str]] = {}
-    for each in compare(runs, arm, rival):
-        rows.setdefault((each.model, each.dataset, each.recipe), []).append(show(each))
-    columns = ["Model", "Dataset", "Run", "Accuracy %", "Tokens", "Cut off %"]
-    return Table(f"{arm} minus {rival}, paired", columns, [[*who, *cells] for who, cells in rows.items()], keys=3)
+def rivals(standing: Standing) -> Iterator[tuple[Entrant, Entrant]]:
+    """Each recipe with its controls, and the first also with every other method."""
+    steered = [each for each in standing.entrants if each.arm.steers]
+    for entrant in steered:
+        yield from ((entrant, control) for control in standing.controls_of(entrant))
+    others = (each for each in standing.entrants if steered and each not in (steered[0], standing.greedy))
+    yield from ((steered[0], each) for each in others if not each.is_control)
+
+
+def _differences(title: str, pairs: Sequence[tuple[Standing, Entrant, Entrant]]) -> Table:
+    columns = {"Accuracy %": "acc", "Tokens": "tokens", "Cut off %": "truncated"}
+    rows = [
+        [standing.dataset, f"{one.name} − {other.name}", *(show(one.measure(name, other)) for name in columns.values())]
+        for standing, one, other in pairs
+    ]
+    note = caveats((standing.dataset, each.arm) for standing, *both in pairs for each in both).strip()
+    return Table(title, ["Dataset", "Method minus method", *columns], rows, note, keys=2)
+
+
+def _rivals(model: str, found: Sequence[Standing]) -> Table:
+    return _differences(f"Paired differences: {model}", [(each, *pair) for each in found for pair in rivals(each)])
+
+
+def compared(found: Sequence[Standing], arm: str, rival: str) -> list[tuple[Standing, Entrant, Entrant]]:
+    """Two arms by name, wherever they are paired."""
+    pairs = [(each, one, other) for each in found if (one := each.find(arm)) and (other := each.find(rival))]
+    if not pairs:
+        names = dict.fromkeys(entrant.name for each in found for entrant in each.entrants)
+        raise SophiaError(f"no paired runs have answers of both {arm} and {rival}: choose among {', '.join(names)}")
+    return pairs
+
+
+def comparison(found: Sequence[Standing], arm: str, rival: str) -> list[Table]:
+    pairs = compared(found, arm, rival)
+    return [
+        _differences(f"Paired differences: {model}", [pair for pair in pairs if pair[0].model == model])
+        for model in dict.fromkeys(pair[0].model for pair in pairs)
+    ]
+
+
+def _settings(model: str, found: Sequence[Standing]) -> Table:
+    rows = [
+        [
+            *(standing.dataset, name),
+            ", ".join(f"{key}={value}" for key, value in arm.settings.items() if value not in (None, "")) or MISSING,
+            arm.bank or MISSING,
+        ]
+        for standing in found
+        for name, arm in standing.run.arms.items()
+        if arm.settings
+    ]
+    note = " ".join(dict.fromkeys(f"The arithmetic is {dtype}." for each in found if (dtype := each.run.setup.dtype)))
+    return Table(f"Settings: {model}", [*_WHO, "Settings", "Bank"], rows, note, keys=2).without_empty_columns()

@@ -5,43 +5,54 @@ import json
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
-from sophia_eval.reasoning.generation import Step
+from sophia_eval.reasoning.generation import Generation, Step
 from sophia_eval.report import curves
 from sophia_eval.report.figures import accuracy_against_tokens, render
 from sophia_eval.report.findings import findings
-from sophia_eval.report.measures import labels
 from sophia_eval.report.pages import embedded, page
-from sophia_eval.report.standings import standings
-from sophia_eval.report.tables import Table
-from sophia_eval.store.records import Scores
+from sophia_eval.report.standings import Standing
+from sophia_eval.report.table import Table
 from sophia_eval.store.runs import Answer
 
 _FLAGS = ("fired", "steered", "overran", "repeat")  # a step's bits, from the lowest
 _TITLE = 60  # characters of a question in the list of them
 
 
-def report_page(runs: Sequence[Scores], tables: Sequence[Table]) -> str:
-    views = [_view(run, label) for run, label in zip(runs, labels(runs), strict=True) if run.texts]
+def report_page(found: Sequence[Standing], tables: Sequence[Table]) -> str:
     figures = {}
-    if any(run.answers for run in runs):
-        figures["Accuracy against tokens"] = accuracy_against_tokens(standings(runs))
-        figures["Accuracy against the budget"] = curves.against_budget(runs)
-    if curves.sweeps_alpha(runs):
-        figures["Accuracy and tokens against alpha"] = curves.against_alpha(runs)
+    if answered := [each for each in found if each.entrants]:
+        figures["Accuracy against tokens"] = accuracy_against_tokens(answered)
+        figures["Accuracy against the budget"] = curves.against_budget(answered)
+    if any(map(curves.alpha_lines, answered)):
+        figures["Accuracy and tokens against alpha"] = curves.against_alpha(answered)
     drawn = {title: embedded(render(each, "svg")) for title, each in figures.items()}
-    return page("report.html", findings=findings(runs), tables=tables, figures=drawn, views=views, flags=_FLAGS)
+    views = [_view(each) for each in found if each.run.texts]
+    return page("report.html", findings=findings(found), tables=tables, figures=drawn, views=views, flags=_FLAGS)
 
 
-def _view(run: Scores, label: str) -> dict[str, Any]:
-    grouped: dict[str, list[Answer]] = defaultdict(list)
+def _view(standing: Standing) -> dict[str, Any]:
+    run, grouped = standing.run, defaultdict[tuple[str, int], dict[str, Answer]](dict)
+    arms = list(dict.fromkeys(answer.condition for answer in run.texts))
+    numbers: dict[str, int] = {}
     for answer in run.texts:
-        grouped[f"{answer.index}.{answer.sample}" if run.settings.samples > 1 else str(answer.index)].append(answer)
+        # Responses from another system are numbered by their own file, and share only the question.
+        number = numbers.setdefault(answer.question_hash, answer.index)
+        grouped[str(number if run.arms[answer.condition].outside else answer.index), answer.sample][
+            answer.condition
+        ] = answer
+    several = any(sample for _, sample in grouped)
     return {
-        "name": f"{run.settings.model_label}, {run.settings.dataset}, {label}",
-        "arms": list(dict.fromkeys(answer.condition for answer in run.texts)),
-        "questions": [_question(number, answers) for number, answers in grouped.items()],
+        "name": f"{standing.model}, {standing.dataset}",
+        "arms": arms,
+        "steers": [run.arms[name].steers for name in arms],
+        "questions": [
+            _question(f"{number}.{sample}" if several else number, [own[name] for name in arms])
+            for (number, sample), own in grouped.items()
+            if len(own) == len(arms)
+        ],
     }
 
 
@@ -53,15 +64,25 @@ def _question(number: str, answers: Sequence[Answer]) -> dict[str, Any]:
         "question": answers[0].question,
         "gold": answers[0].gold,
         "texts": texts,
-        "tokens": [each.tokens for each in made],
-        "steps": [[_step(step) for step in each.steps] for each in made],
+        "responses": list(map(_response, made)),
     }
     return {
+        "id": number,
         "title": f"{number}: {answers[0].question[:_TITLE]}",
         "verdicts": [each.verdict for each in answers],
         "texts": [texts.index(each.text) for each in made],
-        "loops": any(step.repeat for step in made[0].steps),
+        "loops": any(step.repeat or step.overran for step in made[0].steps),
         "packed": base64.b64encode(zlib.compress(json.dumps(whole, separators=(",", ":")).encode())).decode(),
+    }
+
+
+def _response(made: Generation) -> dict[str, Any]:
+    return {
+        "tokens": made.tokens,
+        "steered": made.steered_tokens,
+        "answer": made.answer_start if made.thinking else made.steps[-1].start,
+        "steps": list(map(_step, made.steps)),
+        "pushed": list(map(astuple, made.pushed or ())),
     }
 
 

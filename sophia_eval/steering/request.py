@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sophia_eval.bank.presets import probe_layer
-from sophia_eval.bank.store import Bank, Reading
+from sophia_eval.bank.store import Bank, Prefix
 from sophia_eval.errors import SophiaError
+from sophia_eval.method import Reading
+from sophia_eval.problems.benchmark import BOXED_CUE, Prompt
 from sophia_eval.reasoning.generation import Generation
 from sophia_eval.reasoning.states import Array
 from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.reasoning.transcript import Piece
-from sophia_eval.steering.arms import Arm
+from sophia_eval.steering.arms import Arm, Sampling
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Request:
     question: str = ""  # what the embedder reads before the steps
     sample: str = ""  # seeds the random control and sampling
     stop: tuple[str, ...] = ()
+    sampling: Sampling = field(default_factory=Sampling)  # of every arm whose method does not change it
+    cue: str | None = BOXED_CUE  # what prompts for a short answer that the benchmark can read, if anything does
+    posed: Prompt = ""  # what the prompt was rendered from, for a method that changes it
+    thinking: bool | None = True  # and how the template's switch was set
     record: tuple[int, ...] = ()  # layers whose residuals the result holds. All requests of one call share them
     prefix: list[int] = field(default_factory=list)  # the start of the response, unsteered. It ends with a piece
     fires: bool = False  # the gate is known to fire there, for `state`, so rounding cannot leave it shut
@@ -30,9 +36,21 @@ class Request:
     one_step: bool = False  # stop when the step after the prefix closes or overruns
     expected: Sequence[int] = ()  # a response that this one may resemble. It can save time, and changes no result
 
-    def __post_init__(self) -> None:
-        if self.record and any(arm.condition == "deer" for arm in self.arms):
-            raise SophiaError("residuals cannot be recorded under deer, which takes tokens back: record another arm")
+    @classmethod
+    def after(cls, prefix: Prefix, prompt: list[int], bank: Bank, fires: bool = True) -> "Request":
+        """For the one step that follows a hit-rate prefix, under vectors that have not seen its question."""
+        return cls(
+            prompt,
+            len(prefix.tokens) + bank.rules.longest_step,
+            bank=bank.blind_to(prefix.question_hash),
+            question=prefix.question or "",
+            sample=prefix.question_hash,
+            prefix=list(prefix.tokens),
+            fires=fires,
+            state=prefix.state,
+            readings=prefix.readings,
+            one_step=True,
+        )
 
     def limit(self, context: int) -> int:
         """The most tokens in its response."""

@@ -12,19 +12,47 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sophia_eval.bank.recipes import Action, BaseRecipe, History, Signal
+from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import stable_seed
+from sophia_eval.method import Action, Signal, Trial
 from sophia_eval.reasoning.generation import Ending, Generation, Step
 from sophia_eval.reasoning.states import Array
 from sophia_eval.reasoning.thinking import answer_start
 from sophia_eval.reasoning.transcript import Piece, Transcript
-from sophia_eval.steering import account, exits
-from sophia_eval.steering.conditions import CLOSE, CUT, EXITS
 from sophia_eval.steering.controller import Controller
-from sophia_eval.steering.exits import Move, Trial
 from sophia_eval.steering.request import Request, Result
 from sophia_eval.steering.stops import Stops
-from sophia_eval.steering.turn import Decision, Draw, Need, Setup, signals_of
+from sophia_eval.steering.turn import Decision, Draw, Need, Traits
+
+_SHORT_ANSWER = 32  # tokens after the benchmark's cue
+
+
+@dataclass(frozen=True)
+class _Cue:
+    """Where a gate ended the reasoning and prompted for a short answer."""
+
+    start: int  # in characters
+    end: int  # in tokens
+
+
+@dataclass(frozen=True)
+class _Aside:
+    """A trial on its way."""
+
+    action: Action
+    interrupted: Transcript
+    kept: int  # tokens that it shares with the response
+    trial: Trial = Trial()  # noqa: RUF009
+
+    @property
+    def over(self) -> bool:
+        text, until = self.trial.text, self.action.trial_until
+        ended = until in text if until else _braces_close(self.action.trial + text)
+        return ended or len(self.trial.probabilities) >= self.action.trial_within
+
+
+def _braces_close(text: str) -> bool:
+    return 0 < text.count("}") >= text.count("{")
 
 
 class Rollout:
@@ -33,10 +61,10 @@ class Rollout:
     Args:
         number: The request's place, which its results carry.
         request: The prompt, the arms and the bank.
-        setup: What all rollouts of one model share.
+        traits: What all rollouts of one model share.
     """
 
-    def __init__(self, number: int, request: Request, setup: Setup) -> None:
+    def __init__(self, number: int, request: Request, traits: Traits) -> None:
         self.number = number
         self.request = request
         self.ending: Ending | None = None
@@ -44,29 +72,28 @@ class Rollout:
         self.forced: tuple[int, ...] = ()  # the tokens that must come next
         self.spent = len(request.prefix)  # tokens, those that were dropped included
         self.unchanged = max(self.spent - 1, 0)  # after `apply`: how many of `tokens` the model has read as they stand
-        self._setup = setup
-        policies = setup.policies(request)
+        self._traits = traits
+        self._budget = request.limit(traits.context)
         self._controllers = {
-            place: Controller(arm, policy, request.sample)
-            for place, (arm, policy) in enumerate(zip(request.arms, policies, strict=True))
+            place: Controller(each, each.sampling(request.sampling, traits.recommended), request.sample, self._budget)
+            for place, each in enumerate(traits.policies(request))
         }
-        self._histories: dict[type[BaseRecipe], History] = {}
-        self._choose_readers()
-        vocabulary = setup.vocabulary
+        self._note_arms()
+        vocabulary = traits.vocabulary
         opened = vocabulary.opened_by(request.prompt)
         self._transcript = Transcript(vocabulary.decode, request.rules, bool(opened), opened or vocabulary.delimiters)
         self._transcript.extend(request.prefix)
         self._replayed = len(self._transcript.pieces)
         self._asked = self._observed = 0  # pieces
         self._stops = Stops(request.stop, thinker=bool(vocabulary.delimiters))
-        self._budget = request.limit(setup.context)
+        self._spent_at_stop = self._spent_reasoning = 0
         self._closed = False  # the reasoning was ended by force
         self._cue: _Cue | None = None
-        self._trial: Trial | None = None
-        self._tried = 0
+        self._aside: _Aside | None = None
+        self._tried: Trial | None = None  # it has just ended, and the gates have yet to see it
         for controller in self._controllers.values():
-            if controller.policy and controller.policy.recipe.starts_open and not request.prefix:
-                controller.fire(controller.policy.recipe.act(History()), None, 0)
+            if controller.method.starts_open and not request.prefix:
+                controller.fire(controller.method.act(controller.history), None, 0)
 
     @property
     def arms(self) -> list[int]:
@@ -97,55 +124,62 @@ class Rollout:
     @property
     def weighs(self) -> bool:
         """Whether `push` needs the next token's probability."""
-        return bool(self._trial and not self.forced)
+        return not self.forced and (bool(self._aside) or Signal.PROBABILITY in self._signals)
 
     def push(self, token: int, probability: float = 1.0) -> list[Need]:
         """Take the next token, and end the response if it is the last."""
         forced, self.forced = bool(self.forced), self.forced[1:]
-        transcript, hidden = self._transcript, self._setup.vocabulary.hidden
+        transcript, ends = self._transcript, not forced and token in self._traits.end_tokens
+        self._spent_reasoning += transcript.reasoning or bool(self._aside)
         chunk = transcript.push(token)
         self.spent, self.unchanged = self.spent + 1, len(transcript.tokens) - 1
-        if self._trial:
-            self._trial = self._trial if forced else self._trial.after(chunk, probability)
-            if self.spent >= self._budget:
-                self._drop_trial()
-                self._end("budget")
+        if self._aside:
+            self._go_on_aside(self._aside, None if forced else chunk, probability, ends)
             return self.needs()
         if not forced:
+            if self._stops.at is None:
+                self._spent_at_stop = self.spent
             self._stops = self._stops.after(chunk, transcript.segmenter)
-        elif self._cue:  # the answer, and the search for its end, start after the cue
-            self._cue = replace(self._cue, answer_start=transcript.segmenter.position)
-        if not forced and (token in self._setup.end_tokens or hidden.get(token) in self.request.stop):
+            for controller in self._controllers.values() if Signal.PROBABILITY in self._signals else ():
+                controller.history.probabilities.append(probability)
+        if ends or (not forced and self._traits.vocabulary.hidden.get(token) in self.request.stop):
             self._end("end")
-        elif self._stops.at is not None:
+        elif self._stops.fired:
             self._end("stop")
         elif self.request.one_step and any(each.closes or each.overran for each in transcript.pieces[self._replayed :]):
             self._end("step")
         elif self.spent >= self._budget:
-            answered = self._cue and "}" in transcript.text[self._cue.answer_start :]  # closed its box, then went on
+            answered = self._cue and _braces_close(transcript.text[self._cue.start :])  # closed its box, then went on
             self._end("stop" if answered else "budget")
         return self.needs()
 
     def needs(self) -> list[Need]:
         """Those of the pieces that have ended since the last call. A new rollout has those of its prefix."""
-        transcript, needs = self._transcript, []
+        transcript, needs, known = self._transcript, [], len(self.request.readings)
+        if self._aside:
+            return []
         for at, piece in enumerate(transcript.pieces[self._asked :], self._asked):
-            if Signal.PROBE in self._signals and at >= len(self.request.readings):
-                needs.append(Need(Signal.PROBE, at, at - len(self.request.readings), piece.end, ""))
+            if Signal.PROBE in self._signals and at >= known:
+                needs.append(Need(Signal.PROBE, at, at - known, piece.end, ""))
             if Signal.FEATURE in self._signals and piece.closes and not self._nobody_asks_after(at):
                 needs.append(Need(Signal.FEATURE, at, piece.step, piece.end, transcript.step_texts[piece.step]))
         self._asked = len(transcript.pieces)
         return needs
 
     def decide(self, signals: Mapping[Need, Array]) -> list[Decision]:
-        """Show the gates each piece that has ended, and say for each arm what comes next."""
-        self._observe(signals)
+        """Show the gates what is new, and say for each arm what comes next."""
+        transcript, tried = self._transcript, self._tried
+        if not self._aside:
+            self._observe(signals)
         for controller in self._controllers.values():
-            if self.replaying and controller.policy:
-                self._open_at_prefix(controller, controller.policy.recipe)
-            if self.ending or not self._transcript.reasoning:
+            if self.replaying:
+                self._open_at_prefix(controller)
+            elif tried or controller.method.every_token:
+                controller.history.trials += [tried] if tried else []
+                self._consult(controller, len(transcript.spans), after_trial=bool(tried))
+            if self.ending or not transcript.reasoning:
                 controller.release()
-        self.replaying = False
+        self.replaying, self._tried = False, None
         return [self._decision(controller) for controller in self._controllers.values()]
 
     def apply(self, decision: Decision) -> list[Need]:
@@ -154,14 +188,13 @@ class Rollout:
             self._transcript.take_back_marker()
             self._stops = self._stops.back_to(self._transcript.text, self._transcript.segmenter)
             self.unchanged = len(self.tokens) - 1
-        if decision.move:
-            self._make(decision.move)
-        elif decision.action:
-            self._do(decision.action)
+        if decision.action:
+            self._do(decision.action, decision.keeps_all)
+        pushes = bool(decision.patch) and self._transcript.reasoning and not (self.ending or self.forced)
         for controller in self._controllers.values():
             controller.pending, controller.takes_back = None, False
-            if decision.patch and self._transcript.reasoning and not (self.ending or self.forced):
-                controller.count(len(self._transcript.spans))
+            if not self._aside:
+                controller.note(len(self.tokens), pushes)
         return self.needs()
 
     def fork(self, arms: Sequence[int]) -> "Rollout":
@@ -169,98 +202,137 @@ class Rollout:
         twin = copy.copy(self)
         twin._controllers = {place: self._controllers.pop(place) for place in arms}
         twin._transcript = self._transcript.fork()
-        twin._histories = {owner: history.fork() for owner, history in self._histories.items()}
         for line in (self, twin):
-            line._choose_readers()
+            line._note_arms()
         return twin
 
-    def results(self) -> list[Result]:
+    def results(self, embedded: int = 0) -> list[Result]:
+        """`embedded` is how many tokens of this line the embedder has read."""
         return [
-            Result(self.number, place, self._generation(controller), self.tokens, self.pieces)
+            Result(self.number, place, self._generation(controller, embedded), self.tokens, self.pieces)
             for place, controller in self._controllers.items()
         ]
+
+    def _note_arms(self) -> None:
+        """Nothing is computed for arms that have left."""
+        self._signals = self._traits.signals(self.request, [each.policy for each in self._controllers.values()])
 
     def _nobody_asks_after(self, piece: int) -> bool:
         """No gate sees the last step of reasoning, so it is not worth the embedder's time. A hit rate does judge it."""
         return piece == len(self.pieces) - 1 and not (self._transcript.reasoning or self.request.one_step)
 
     def _draw(self, controller: Controller) -> Draw:
-        sampling, words = controller.arm.sampling, controller.banned if self._transcript.reasoning else ()
-        banned = self._setup.vocabulary.spellings(words) if words else ()
+        sampling, spellings = controller.sampling, self._traits.vocabulary.spellings
+        bias = tuple((token, by) for word, by in controller.bias for token in spellings(word))
         if not sampling.temperature:
-            return Draw(sampling, banned)
+            return Draw(sampling, bias)
         rng = np.random.default_rng([stable_seed(sampling.seed, self.request.sample), len(self.tokens)])
-        return Draw(sampling, banned, rng.random())
+        return Draw(sampling, bias, rng.random())
 
     def _end(self, ending: Ending) -> None:
-        self.ending = ending
         transcript = self._transcript
         if self._stops.waiting:
             self._stops = self._stops.after("", transcript.segmenter, last=True)
+        self.ending = ending
+        if self._stops.closer and self._stops.at is not None:  # the model was not thinking on, so that stop holds
+            self.ending, self.spent = "stop", self._spent_at_stop
         # A replayed step ends at the next marker; that marker's own step is no part of the result.
         if not (ending == "step" and transcript.pieces[-1].closes):
             transcript.finish()
 
-    def _choose_readers(self) -> None:
-        """Recipes that use one part of the bank read alike, and share a history. Nothing is read for arms that left."""
-        recipes = [each.policy.recipe for each in self._controllers.values() if each.policy]
-        self._readers = {recipe.fitted_by(): recipe for recipe in recipes}
-        self._histories = {owner: self._histories.get(owner) or History() for owner in self._readers}
-        self._signals = signals_of(self.request, recipes)
+    def _observe(self, signals: Mapping[Need, Array]) -> None:
+        transcript, known = self._transcript, self.request.readings
+        for at in range(self._observed, len(transcript.pieces)):
+            piece = transcript.pieces[at]
+            step = transcript.step_texts[piece.step] if piece.closes else ""
+            vectors = {need.signal: vector for need, vector in signals.items() if need.piece == at}
+            for controller in self._controllers.values():
+                method, history = controller.method, controller.history
+                if at < len(known):
+                    history.add(piece, known[at])
+                elif not (Signal.FEATURE in method.reads and self._nobody_asks_after(at)):
+                    history.add(piece, method.read(piece, step, vectors, history.memory))
+                if not (self.replaying or method.every_token):
+                    self._consult(controller, piece.step + piece.closes)
+        self._observed = len(transcript.pieces)
+
+    def _consult(self, controller: Controller, step: int, after_trial: bool = False) -> None:
+        transcript, history = self._transcript, controller.history
+        if transcript.reasoning and not (self.ending or self.forced):
+            history.tokens, history.marker, history.after_trial = len(self.tokens), transcript.marker, after_trial
+            controller.consult(step)
+
+    def _open_at_prefix(self, controller: Controller) -> None:
+        step = len(self._transcript.spans)
+        if self.request.fires and controller.policy.recipe:
+            controller.fire(controller.method.act(controller.history), self.request.state, step)
+        elif controller.history.pieces:
+            self._consult(controller, step)
 
     def _decision(self, controller: Controller) -> Decision:
-        if controller.arm.condition in EXITS and not self.ending:
-            budget = self.request.max_tokens
-            return Decision(move=exits.next_move(controller.arm, self._transcript, budget, self._trial, self._tried))
-        action, patch = controller.pending, controller.patch_for(self._transcript.newest)
+        action, patch, one_step = controller.pending, controller.patch_after(self._transcript), self.request.one_step
+        if action and (action.stop or action.trial or (action.ends_reasoning and not (action.close and one_step))):
+            return Decision(
+                None, action, keeps_all=controller.method.every_token and not controller.history.after_trial
+            )
         # In a replay even greedy chooses the marker anew, since another model may have written the prefix.
-        moved = self.request.one_step or bool(patch and patch.offsets.any())
-        takes_back = controller.takes_back and moved and self._transcript.at_marker
-        if not action or (action.close and self.request.one_step):  # the hit rate needs a next step to judge
-            return Decision(patch, takes_back=takes_back)
-        if action.stop or action.close or action.answer_within is not None:
-            return Decision(None, action)
-        return Decision(patch, action if action.force else None, takes_back=takes_back)
+        takes_back = (
+            controller.takes_back and self._transcript.at_marker and (one_step or bool(patch and patch.offsets.any()))
+        )
+        # A replay never closes the thinking, because the hit rate needs a next step to judge.
+        return Decision(patch, action if action and action.force and not action.close else None, takes_back)
 
-    def _do(self, action: Action) -> None:
+    def _do(self, action: Action, keeps_all: bool) -> None:
         if action.stop:
             self._end("stop")
-        elif action.close or action.answer_within is not None:
-            self._leave_reasoning(action)
+        elif action.trial:
+            interrupted = self._transcript.fork()
+            self._cut_back(keeps_all and not self._transcript.at_marker)
+            self._aside = _Aside(action, interrupted, len(self.tokens))
+            self._force(self._traits.vocabulary.encode(action.trial))
+        elif action.ends_reasoning:
+            self._leave_reasoning(action, keeps_all)
         else:
-            self.forced = tuple(self._setup.vocabulary.encode(action.force))
+            self.forced = tuple(self._traits.vocabulary.encode(action.force))
 
-    def _make(self, move: Move) -> None:
-        if move is Move.TRY:
-            self._trial, self._tried = Trial(self._transcript.fork(), self.pieces[-1].end), self._tried + 1
-            self._transcript.cut_back()
-            self._force(self._setup.vocabulary.encode(exits.DEER_CUE))
-            return
-        if move is Move.CAP:
+    def _cut_back(self, keeps_all: bool) -> None:
+        if keeps_all or not self.pieces:
             self._transcript.end_step_here()
-        else:
-            self._drop_trial()
-        if move is not Move.RESUME:
-            self._leave_reasoning(CLOSE)
+        self._transcript.cut_back()
 
-    def _drop_trial(self) -> None:
-        assert self._trial
-        self._transcript, self.unchanged, self._trial = self._trial.interrupted.fork(), self._trial.kept, None
-        self.forced = ()
+    def _go_on_aside(self, aside: _Aside, chunk: str | None, probability: float, ends: bool) -> None:
+        """`chunk` is the text that the model has just added to a trial, or None while its cue is written."""
+        if chunk is not None:
+            aside = replace(aside, trial=Trial(aside.trial.text + chunk, (*aside.trial.probabilities, probability)))
+        self._aside = aside
+        if self.spent >= self._budget or (chunk is not None and (ends or aside.over)):
+            self._transcript, self._aside, self._tried, self.forced = aside.interrupted.fork(), None, aside.trial, ()
+            self.unchanged = min(aside.kept, len(self.tokens) - 1)
+        if self.spent >= self._budget:
+            self._end("budget")
 
-    def _leave_reasoning(self, action: Action) -> None:
+    def _leave_reasoning(self, action: Action, keeps_all: bool) -> None:
         transcript, segmenter = self._transcript, self._transcript.segmenter
-        if action.answer_within is None and not segmenter.thinking:  # there is nothing to close
-            action = CUT
-        closer = "\n" * action.close + segmenter.styles[0].end if segmenter.thinking else ""
-        cue = self._setup.vocabulary.encode(closer + action.force)
+        if action.answer or (action.answer_within is None and not segmenter.thinking):  # there may be nothing to close
+            if self.request.cue is None:
+                raise SophiaError(
+                    "a method must prompt for the answer here, but the task's filter can read none of our prompts: "
+                    "give the words that go before an answer, with answer_cue= or --answer-cue"
+                )
+            action = Action(force=self.request.cue, answer_within=action.answer_within or _SHORT_ANSWER)
+        closer = segmenter.styles[0].end if segmenter.thinking else ""
+        cue = self._traits.vocabulary.encode("\n" * bool(action.close and closer) + closer + action.force)
         if self.spent + len(cue) >= self._budget:
             self._end("budget")
             return
-        transcript.cut_back()
+        self._cut_back(keeps_all)
         self._closed = True
-        if action.answer_within is not None:
-            self._cue = _Cue(segmenter.position, len(transcript.tokens) + len(cue), segmenter.position)
+        for controller in self._controllers.values():
+            controller.note(len(self.tokens), pushes=False)
+        if action.answer_within is None:
+            self._stops = replace(self._stops, closer=closer)
+        else:
+            self._cue = _Cue(segmenter.position, len(transcript.tokens) + len(cue))
             self._budget = min(self._budget, self.spent + len(cue) + action.answer_within)
             self._stops = Stops((*self.request.stop, "\n"), seen=" ")
         self._force(cue)
@@ -272,39 +344,10 @@ class Rollout:
             self.push(tokens[0])
         self.unchanged = unchanged
 
-    def _observe(self, signals: Mapping[Need, Array]) -> None:
-        transcript = self._transcript
-        by_piece: dict[int, dict[Signal, Array]] = {at: {} for at in range(self._observed, len(transcript.pieces))}
-        for need, vector in signals.items():
-            by_piece[need.piece][need.signal] = vector
-        for at, vectors in by_piece.items():
-            piece = transcript.pieces[at]
-            step = transcript.step_texts[piece.step] if piece.closes else ""
-            for owner, history in self._histories.items():
-                if at < len(self.request.readings):
-                    history.add(piece, self.request.readings[at])
-                elif not (Signal.FEATURE in self._readers[owner].reads and self._nobody_asks_after(at)):
-                    history.add(piece, self._readers[owner].read(piece, step, vectors, history.memory))
-            if transcript.reasoning and not (self.ending or self.replaying or self.forced):
-                for controller in self._controllers.values():
-                    if controller.policy:
-                        controller.consult(
-                            self._histories[controller.policy.recipe.fitted_by()], piece.step + piece.closes
-                        )
-        self._observed = len(transcript.pieces)
-
-    def _open_at_prefix(self, controller: Controller, recipe: BaseRecipe) -> None:
-        history, step = self._histories[recipe.fitted_by()], len(self._transcript.spans)
-        if self.request.fires:
-            controller.fire(recipe.act(history), self.request.state, step)
-        elif history.pieces:
-            controller.consult(history, step)
-
-    def _generation(self, controller: Controller) -> Generation:
+    def _generation(self, controller: Controller, embedded: int) -> Generation:
         transcript, segmenter = self._transcript, self._transcript.segmenter
         text = transcript.text[: self._stops.at]
-        states = self._histories[controller.policy.recipe.fitted_by()].states if controller.policy else []
-        steps = account.steps(transcript, controller, states, len(text))
+        steps = controller.steps(transcript, len(text))
         ended = segmenter.end is not None or (self.ending == "end" and not segmenter.thinking)
         if ended and steps and not self._closed:
             steps[-1] = replace(steps[-1], concludes=True)
@@ -319,13 +362,8 @@ class Rollout:
             segmenter.thinking,
             tuple(steps),
             answer_start(text, segmenter.styles[0] if len(segmenter.styles) == 1 else None, segmenter.thinking),
+            thinking_tokens=(len(self.request.prefix) + self._spent_reasoning) * segmenter.thinking,
+            prompt_tokens=len(self.request.prompt),
+            embedded_tokens=embedded * (controller.policy.acts and Signal.FEATURE in controller.method.reads),
+            pushed=controller.pushed(transcript),
         )
-
-
-@dataclass(frozen=True)
-class _Cue:
-    """Where a gate ended the reasoning and prompted for a short answer."""
-
-    start: int  # in characters
-    end: int  # in tokens
-    answer_start: int  # in characters

@@ -1,15 +1,14 @@
 """What an engine and a rollout hand each other in a turn."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from sophia_eval.bank.recipes import Action, BaseRecipe, Signal
 from sophia_eval.bank.store import Bank
+from sophia_eval.method import Action, Signal
 from sophia_eval.reasoning.thinking import Delimiters
 from sophia_eval.steering.arms import Arm, Sampling
-from sophia_eval.steering.controller import Patch, Policy
-from sophia_eval.steering.exits import Move
+from sophia_eval.steering.policy import Patch, Policy
 from sophia_eval.steering.request import Request
 
 
@@ -22,33 +21,33 @@ class Vocabulary(Protocol):
     def hidden(self) -> Mapping[int, str]: ...
     def encode(self, text: str) -> list[int]: ...
     def decode(self, tokens: Sequence[int]) -> str: ...
-    def spellings(self, words: tuple[str, ...]) -> tuple[int, ...]: ...
+    def spellings(self, word: str) -> tuple[int, ...]: ...
     def opened_by(self, prompt: Sequence[int]) -> Delimiters | None: ...
 
 
 @dataclass
-class Setup:
+class Traits:
     """What all the rollouts of one model share."""
 
     vocabulary: Vocabulary
     end_tokens: frozenset[int]
     context: int
-    _policies: dict[tuple[Arm, Bank], Policy] = field(default_factory=dict)
+    recommended: Sampling = field(default_factory=Sampling)
+    architecture: str = ""
+    _policies: dict[tuple[Arm, Bank | None], Policy] = field(default_factory=dict)
 
-    def policies(self, request: Request) -> list[Policy | None]:
-        """For each arm. They are made once, so that rows with the same direction have the same patch."""
-        for arm in request.arms:
-            if arm.recipe and request.bank and (arm, request.bank) not in self._policies:
-                self._policies[arm, request.bank] = Policy(arm, request.bank)
-        return [self._policies[arm, request.bank] if arm.recipe and request.bank else None for arm in request.arms]
+    def policy(self, arm: Arm, bank: Bank | None) -> Policy:
+        if (arm, bank) not in self._policies:
+            self._policies[arm, bank] = Policy(arm, bank, self.architecture)
+        return self._policies[arm, bank]
 
-    def signals(self, request: Request) -> set[Signal]:
-        return signals_of(request, (policy.recipe for policy in self.policies(request) if policy))
+    def policies(self, request: Request) -> list[Policy]:
+        return [self.policy(arm, request.bank) for arm in request.arms]
 
-
-def signals_of(request: Request, recipes: Iterable[BaseRecipe]) -> set[Signal]:
-    wanted = {signal for recipe in recipes for signal in recipe.reads}
-    return wanted | {Signal.PROBE} if request.record else wanted
+    def signals(self, request: Request, policies: Sequence[Policy] | None = None) -> set[Signal]:
+        """Those that these arms of a request need, or all of its arms."""
+        wanted = {signal for each in policies or self.policies(request) for signal in each.method.reads}
+        return wanted | {Signal.PROBE} if request.record else wanted
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Draw:
     """How one arm's next token is chosen."""
 
     sampling: Sampling
-    banned: tuple[int, ...] = ()
+    bias: tuple[tuple[int, float], ...] = ()  # added to the logits of these tokens
     chance: float = 0.0  # uniform in [0, 1). It depends on the seed, the sample and the position alone
 
 
@@ -77,5 +76,5 @@ class Decision:
 
     patch: Patch | None = None
     action: Action | None = None  # only one that writes or stops
-    move: Move | None = None
     takes_back: bool = False  # the marker that has just been written
+    keeps_all: bool = False  # an action that leaves the reasoning does so here, and not at the last piece's end

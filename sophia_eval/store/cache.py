@@ -68,19 +68,17 @@ def _hash(number: int, arrays: dict[str, Array]) -> Array:
 
 
 class Journal:
-    """Responses by arm and sample. `depends_on` names whatever else decides them."""
+    """Responses as they end, each under the key that names all that decided it."""
 
-    def __init__(self, folder: Path, *depends_on: object) -> None:
-        self._folder, self._scope = folder, digest(*depends_on)
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
-    def _path(self, key: tuple[object, object]) -> Path:
-        return self._folder / f"{digest(self._scope, *key)}.json"
+    def keys(self) -> list[str]:
+        return [path.stem for path in self._folder.glob("*.json")]
 
-    def __contains__(self, key: tuple[object, object]) -> bool:
-        return self._path(key).exists()
+    def get(self, key: str) -> Generation | None:
+        path = self._folder / f"{key}.json"
+        return files.read_hashed(path, _GENERATION) if path.exists() else None
 
-    def __getitem__(self, key: tuple[object, object]) -> Generation:
-        return files.read_hashed(self._path(key), _GENERATION)
-
-    def __setitem__(self, key: tuple[object, object], generation: Generation) -> None:
-        files.write_json(self._path(key), files.hashed(asdict(generation)))
+    def __setitem__(self, key: str, generation: Generation) -> None:
+        files.write_json(self._folder / f"{key}.json", files.hashed(asdict(generation)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,16 @@ T = TypeVar("T")
 
 _PARTIAL = ".sophia-partial"
 _LOCK = ".lock"
+_STORED_NAMES = (
+    "run.json",
+    "results.json",
+    "record.json",
+    "answers.csv",
+    "replays.csv",
+    "bank.json",
+    "traces.json",
+    "complete.json",
+)
 
 
 def package_data(name: str) -> Path:
@@ -48,6 +59,14 @@ def write_files(files: Mapping[Path, bytes], durable: bool = True) -> None:
 
 def write_bytes(path: Path, data: bytes) -> None:
     write_files({path: data})
+
+
+def write_output(path: Path, data: bytes) -> None:
+    """A report, to a path that the user chose. It may replace an earlier report, but never what we have stored."""
+    stored = path.name in _STORED_NAMES or path.parent.name in ("traces", "journal") or path.suffix == ".safetensors"
+    if path.is_file() and (stored or re.search(r"_\d{4}-\d\d-\d\dT.*\.jsonl?$", path.name)):  # or lm-eval's output
+        raise SophiaError(f"{path} holds results that would be lost: choose another file")
+    write_bytes(path, data)
 
 
 def json_bytes(value: object, indent: int | None = None) -> bytes:
@@ -92,10 +111,18 @@ def read_hashed(path: Path, shape: TypeAdapter[T]) -> T:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """Each setting that differs, with both values. Empty if none does."""
-    old, new = json.loads(json.dumps([old, new]))
-    keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
-    return ", ".join(f"{key}: {old.get(key)!s:.60} against {new.get(key)!s:.60}" for key in keys)
+    """Each setting that differs, with both values. Of a mapping, only the entries that differ. Empty if none does."""
+    return ", ".join(_differences(*json.loads(json.dumps([old, new]))))
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], within: str = "") -> Iterator[str]:
+    for key in sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key)):
+        both = old.get(key), new.get(key)
+        if all(isinstance(each, dict) for each in both):
+            yield from _differences(old[key], new[key], f"{within}{key} ")
+        else:
+            shown = ("one" if isinstance(each, dict) else "none" if each is None else f"{each!r:.80}" for each in both)
+            yield f"{within}{key}: {' against '.join(shown)}"
 
 
 @contextmanager

@@ -62,7 +62,7 @@ class Format:
 
 TRACES = Format("collect", (migrations.traces_1_to_2,))
 BANK = Format("build", (migrations.bank_1_to_2, migrations.bank_2_to_3))
-RUN = Format("run", (migrations.run_1_to_2,))
-RECORD = Format("record", (migrations.record_1_to_2,))
+RUN = Format("run", (migrations.run_1_to_2, migrations.run_2_to_3))
+RECORD = Format("record", (migrations.record_1_to_2, migrations.run_2_to_3))
 ANALYSIS = Format("analyze", ())
 REPORT = Format("report", ())

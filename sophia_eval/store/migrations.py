@@ -1,8 +1,10 @@
 """From each stored format to the next, on plain JSON. Files are upgraded in memory, and never rewritten."""
 
+from dataclasses import asdict, replace
 from typing import Any
 
 from sophia_eval.reasoning.thinking import answer_start
+from sophia_eval.store.arms import GREEDY, StoredArm, names
 
 Json = dict[str, Any]
 
@@ -94,3 +96,62 @@ def run_1_to_2(old: Json) -> Json:
 
 def record_1_to_2(old: Json) -> Json:
     return old | {"settings": _settings(old["settings"])}
+
+
+_SHARED = ("model", "dtype", "dataset", "questions", "prompt", "max_tokens", "quantize", "delimiters", "stop")
+_MARKED = ("sampling", "samples", "grader", "metric", "marking")
+_MAIN_SETTINGS: dict[str, tuple[str, type, Json]] = {  # with the defaults of the baselines that have one
+    "budget": ("cap", int, {"cap": None, "cue": ""}),
+    "deer": ("confidence", float, {"confidence": 0.95}),
+    "penalty": ("strength", float, {"strength": 1.1}),
+}
+
+
+def run_2_to_3(old: Json) -> Json:
+    """A run or a record. Its settings were those of its first recipe, and its arms were named by condition."""
+    settings = old["settings"]
+    setup = {name: settings[name] for name in (*_SHARED, *_MARKED) if name in settings}
+    if stopping := settings.get("stopping"):
+        setup |= {"context": stopping[0], "end_tokens": stopping[1:]}
+    rows = {kind: old[kind] for kind in ("answers", "replays") if kind in old}
+    used = [("answers", name) for name in settings["conditions"] if rows.get("answers", True)]
+    used += dict.fromkeys(("replays", row["condition"]) for row in rows.get("replays", ()))
+    arms = {(kind, name): _arm(settings, name, kind == "replays") for kind, name in used}
+    distinct = {arm.identity: arm for arm in arms.values()}
+    renamed = dict(zip(distinct, names(list(distinct.values())), strict=True))
+    for kind, table in rows.items():
+        # Greedy's replays stood once for each alpha of a sweep, and now stand once.
+        kept = {arm.identity: name for (own, name), arm in reversed(arms.items()) if own == kind}.values()
+        rows[kind] = [
+            row | {"condition": renamed[arms[kind, row["condition"]].identity]}
+            for row in table
+            if row["condition"] in kept
+        ]
+    stored = {renamed[identity]: asdict(arm) for identity, arm in distinct.items()}
+    return old | rows | {"setup": setup, "arms": stored, "shard": settings.get("shard")}
+
+
+def _arm(settings: Json, name: str, replayed: bool) -> StoredArm:
+    condition, _, variant = name.partition("@")
+    method, _, value = condition.partition(":")
+    if condition == "greedy" and not replayed:
+        return GREEDY
+    if condition not in ("greedy", "random", "negative", "global", "sophia", "cut"):
+        main, kind, own = _MAIN_SETTINGS.get(method, ("", str, {}))
+        own = {"seed": settings["seed"]} if method == "sampling" else own
+        return StoredArm(method, method, settings=own | ({main: kind(value)} if value else {}), main=main * bool(value))
+    step = settings | settings.get("variants", {}).get(variant, {})
+    recipe, layers = step["recipe"], step["layers"]
+    own = {"min_dwell": step["min_dwell"]} if step["states"] else {}
+    own |= {} if step["target"] is None else {"target": step["target"]}
+    if condition not in ("greedy", "cut"):
+        unbroken = len(layers) > 1 and len(layers) == layers[-1] - layers[0] + 1
+        own |= {
+            "alpha": step["alpha"],
+            "layers": f"{layers[0]}-{layers[-1]}" if unbroken else "+".join(map(str, layers)),
+        }
+        own |= {"seed": step["seed"]} if condition == "random" else {}
+    source = settings.get("arms", {}).get(name, {}).get("source") if ":" in recipe else None
+    arm = StoredArm(recipe, recipe, f"1.{source}" if source else "1", own, condition, step["bank"], bank=step["bank"])
+    described = {"states": step["states"], "transferred_from": step.get("transferred_from")}
+    return replace(arm, main="target" * ("target" in own), prefixes=step["prefixes"] * replayed, **described)

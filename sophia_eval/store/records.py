@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import asdict, astuple, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
 from sophia_eval.store import files, runs
 from sophia_eval.store.formats import RECORD
-from sophia_eval.store.runs import Answer, ReplayedStep, Run, RunSettings
+from sophia_eval.store.runs import Answer, Head, ReplayedStep, Run
 from sophia_eval.store.shards import require_whole
 
 MANIFEST = "record.json"
@@ -35,14 +35,24 @@ class AnswerScore:
     repeats: int  # steps that repeat an earlier one
     boxed: bool | None = None  # its answer has a box. Format 1 does not say
     sample: int = 0
+    # Formats 1 and 2 have none of these.
+    thinking_tokens: int | None = None
+    prompt_tokens: int | None = None
+    embedded_tokens: int | None = None
+    tokens_after_answer: int | None = None
+
+    @property
+    def result(self) -> tuple[object, ...]:
+        return self.split, self.index, self.sample, self.correct, self.tokens
 
     @staticmethod
     def of(answer: Answer) -> "AnswerScore":
         made = answer.generation
         who = answer.condition, answer.question_hash, answer.split, answer.index
         counts = made.tokens, made.steered_tokens, len(made.steps), sum(step.repeat for step in made.steps)
+        costs = made.thinking_tokens, made.prompt_tokens, made.embedded_tokens, answer.tokens_after_answer
         boxed = grading.is_boxed(made.answer or "")
-        return AnswerScore(*who, answer.correct, made.truncated, *counts, boxed, answer.sample)
+        return AnswerScore(*who, answer.correct, made.truncated, *counts, boxed, answer.sample, *costs)
 
 
 @dataclass(frozen=True)
@@ -57,58 +67,49 @@ class ReplayScore:
     doubts: bool | None = None
     tokens: int | None = None
 
+    @property
+    def result(self) -> tuple[object, ...]:
+        return self.question_hash, self.step, self.hit, self.overran
+
     @staticmethod
     def of(replay: ReplayedStep) -> "ReplayScore":
         return ReplayScore(*(getattr(replay, column.name) for column in fields(ReplayScore)))
 
 
 _TABLES = {"answers": AnswerScore, "replays": ReplayScore}
-STORED = ("settings", "environment", *_TABLES)
+STORED = ("setup", "arms", "shard", "environment", *_TABLES)
 
 
 @dataclass(frozen=True)
-class Scores:
-    settings: RunSettings
-    environment: dict[str, Any]
+class Scores(Head):
+    environment: dict[str, Any] = field(compare=False)
     answers: tuple[AnswerScore, ...]
     replays: tuple[ReplayScore, ...]
     texts: tuple[Answer, ...] = field(default=(), compare=False)  # at hand in a run, and never in a record
     hash: str = field(default="", compare=False)  # of a record, as it is stored
-    shares_greedy: bool = field(default=False, compare=False)  # with an earlier step of its sweep
 
     @staticmethod
     def of(run: Run) -> "Scores":
         answers, replays = tuple(map(AnswerScore.of, run.answers)), tuple(map(ReplayScore.of, run.replays))
-        return Scores(run.settings, run.environment, answers, replays, run.answers)
+        return Scores(run.setup, run.arms, run.shard, run.environment, answers, replays, run.answers)
 
-    def steps(self) -> list["Scores"]:
-        """Each step of a sweep as a run of its own, with greedy's answers. The first also has the baselines."""
-        return [self._step(label, changes) for label, changes in {"": {}, **self.settings.variants}.items()]
-
-    def _step(self, label: str, changes: dict[str, Any]) -> "Scores":
-        def own(rows: Sequence[Any], shared: str | None) -> Any:
-            named = ((row, *row.condition.partition("@")[::2]) for row in rows)
-            return tuple(
-                replace(row, condition=condition) if variant else row
-                for row, condition, variant in named
-                if variant == label or row.condition == shared
-            )
-
-        answers, replays, texts = own(self.answers, "greedy"), own(self.replays, None), own(self.texts, "greedy")
-        conditions = tuple(dict.fromkeys(row.condition for row in (*answers, *replays)))
-        settings = replace(self.settings, **changes, variants={}, conditions=conditions)
-        settings = replace(settings, layers=tuple(settings.layers))
-        return Scores(settings, self.environment, answers, replays, texts, self.hash, bool(label))
+    def on(self, questions: Container[str]) -> "Scores":
+        """With only the answers to these questions, by their hashes."""
+        answers = tuple(each for each in self.answers if each.question_hash in questions)
+        return replace(
+            self, answers=answers, texts=tuple(each for each in self.texts if each.question_hash in questions)
+        )
 
     @staticmethod
-    def load(folder: Path, regrade: bool = False, part: bool = False) -> "Scores":
+    def load(folder: Path | str, regrade: bool = False, part: bool = False) -> "Scores":
         """From a run's folder, or a record's. Only a run has the text to `regrade` by. A shard needs `part`."""
+        folder = Path(folder)
         if (folder / MANIFEST).exists():
             scores = Scores._of_record(folder)
         else:
             run = Run.load(folder)
-            scores = Scores.of(run.regraded() if regrade and run.settings.grader != grading.VERSION else run)
-        require_whole(folder, None if part else scores.settings.shard)
+            scores = Scores.of(run.regraded() if regrade and run.setup.grader != grading.VERSION else run)
+        require_whole(folder, None if part else scores.shard)
         return scores
 
     @staticmethod
@@ -125,7 +126,7 @@ class Scores:
                 name: [{column: cell or None for column, cell in zip(columns, row, strict=True)} for row in table]
                 for name, (columns, *table) in tables.items()
             }
-            return SCORES.validate_python(RECORD.upgrade(head, version) | rows)
+            return SCORES.validate_python(RECORD.upgrade(head | rows, version))
 
     def save(self, folder: Path, overwrite: bool = False) -> None:
         """Write a record."""
@@ -135,7 +136,9 @@ class Scores:
             files.require_empty(folder)
         elif not overwrite and Scores.load(folder, part=True) != self:
             raise SophiaError(f"{folder} holds another record: choose another --out, or pass --overwrite")
-        head = json.loads(json.dumps({"settings": asdict(self.settings), "environment": self.environment}))
+        head = json.loads(
+            json.dumps(asdict(Head(self.setup, self.arms, self.shard)) | {"environment": self.environment})
+        )
         tables = {name: _cells(kind, getattr(self, name)) for name, kind in _TABLES.items()}
         manifest = files.json_bytes(RECORD.head(head | {"hash": _hash(head, tables)}), 1)
         files.write_files(
@@ -157,7 +160,8 @@ def _csv(cells: list[list[str]]) -> bytes:
 
 
 def _hash(head: dict[str, Any], tables: dict[str, list[list[str]]]) -> str:
-    return digest(head["settings"], head["environment"], tables)
+    described = head["settings"] if "settings" in head else [head[name] for name in ("setup", "arms", "shard")]
+    return digest(described, head["environment"], tables)
 
 
 def _hash_in_format_1(head: dict[str, Any], tables: dict[str, list[list[str]]]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from pydantic import TypeAdapter
 
 from sophia_eval import grading
 from sophia_eval.hashing import digest
-from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.benchmark import BENCHMARKS, Benchmark
+from sophia_eval.problems.questions import Problem
 from sophia_eval.reasoning.steps import StepRules, segment
 from sophia_eval.reasoning.thinking import Delimiters, final_text
 from sophia_eval.store import files
@@ -36,6 +37,10 @@ class Trace:
     thinking: bool  # the response's reasoning ends at a closing delimiter
     tokens: list[int] | None = None  # as generated; None if imported
     grader: int = 1  # the version that gave `correct`
+    request: str = ""  # the hash of the prompt and the stop strings that it was generated with
+
+    def problem(self, dataset: str) -> Problem:
+        return Problem(dataset, self.split, self.index, self.question, self.gold or "")
 
     @property
     def hash(self) -> str:
@@ -59,18 +64,19 @@ class Origin:
     stopping: tuple[int, ...] | None = None  # the context length, then the end-of-text tokens
     shard: Shard | None = None
     whole: str | None = None  # for a shard: the hash of all the questions
+    public: bool = False  # its questions are known to be a published benchmark's
 
     def differences(self, new: "Origin") -> str:
         """What keeps traces of the new origin from joining these."""
         same_model = self.model and new.model and self.model.same(new.model)
         old = replace(self, model=new.model if same_model else self.model, delimiters=self.delimiters or new.delimiters)
-        old = replace(old, stopping=self.stopping or new.stopping, rules=new.rules)
+        old = replace(old, stopping=self.stopping or new.stopping, rules=new.rules, public=new.public)
         return files.differences(asdict(old), asdict(new))
 
-    def graded(self, trace: Trace, gold: str) -> Trace:
+    def graded(self, trace: Trace, benchmark: Benchmark) -> Trace:
         answer = None if trace.truncated else final_text(trace.response, self.delimiters, trace.thinking)
-        correct = answer is not None and find_benchmark(self.dataset).mark(answer, gold, trace.question)
-        return replace(trace, gold=gold, correct=correct, grader=grading.VERSION)
+        correct = answer is not None and benchmark.mark(answer, trace.problem(benchmark.name))
+        return replace(trace, correct=correct, grader=grading.VERSION)
 
     def steps(self, trace: Trace) -> list[str]:
         spans = segment(trace.response, StepRules(), trace.thinking, self.delimiters)
@@ -83,7 +89,9 @@ _TRACE, _ORIGIN = TypeAdapter(Trace), TypeAdapter(Origin)
 class TraceSet:
     """A finished folder, checked against its hash. Traces are read from disk one at a time. A shard needs `part`."""
 
-    def __init__(self, folder: Path | str, limit: int | None = None, part: bool = False) -> None:
+    def __init__(
+        self, folder: Path | str, limit: int | None = None, part: bool = False, task: Benchmark | None = None
+    ) -> None:
         self.folder = Path(folder)
         self.origin = _read_origin(self.folder)
         require_whole(self.folder, None if part else self.origin.shard)
@@ -93,23 +101,19 @@ class TraceSet:
                 raise ValueError("its traces do not match their hash")
             self._count: int = min(seal["count"], limit or seal["count"])
         self.hash = digest(seal["hash"], self._count)
+        self.benchmark = task if task and task.name == self.origin.dataset else BENCHMARKS.get(self.origin.dataset)
         self._regraded: dict[int, bool | None] = {}
 
     def __len__(self) -> int:
         return self._count
 
     def __getitem__(self, number: int) -> Trace:
-        """A trace that another grader marked is marked again."""
-        trace = _read_trace(self.folder, number)
-        if (
-            trace.grader == grading.VERSION
-            or trace.gold is None
-            or trace.truncated
-            or self.origin.dataset not in grading.ANSWER_KINDS
-        ):
+        """It is marked again if another grader marked it, or a task, whose filters and metric may have changed."""
+        trace, benchmark = _read_trace(self.folder, number), self.benchmark
+        if not benchmark or trace.gold is None or (trace.grader == grading.VERSION and not benchmark.metric):
             return trace
         if number not in self._regraded:
-            self._regraded[number] = self.origin.graded(trace, trace.gold).correct
+            self._regraded[number] = self.origin.graded(trace, benchmark).correct
         return replace(trace, correct=self._regraded[number], grader=grading.VERSION)
 
     def __iter__(self) -> Iterator[Trace]:
@@ -120,20 +124,33 @@ class TraceWriter:
     """Adds traces to a folder whose lock the caller holds.
 
     Traces that are to replace others gather in a folder within, and take their place only when they are whole.
-    Of several processes only the first `starts` the folder, before the others join.
+    Of several processes only the first `starts` the folder, before the others join. `requests` are the hashes
+    that its traces are to have, by their number.
     """
 
-    def __init__(self, out: Path, origin: Origin, overwrite: bool = False, starts: bool = True) -> None:
+    def __init__(
+        self, out: Path, origin: Origin, overwrite: bool = False, starts: bool = True, requests: Sequence[str] = ()
+    ) -> None:
+        def differences(folder: Path) -> str:
+            stored = (
+                (_read_trace(folder, at), each) for at, each in enumerate(requests) if _trace_path(folder, at).exists()
+            )
+            # Earlier releases did not note the request. For a dataset of ours, its origin says as much.
+            known = origin.dataset in BENCHMARKS
+            stale = next((trace for trace, each in stored if trace.request not in (each, "" if known else each)), None)
+            asked = stale and f"question {stale.split}/{stale.index} now has another prompt or other stop strings"
+            return _read_origin(folder).differences(origin) or asked or ""
+
         self._out = self.folder = out
         if not (out / MANIFEST).exists():
             files.require_empty(out)
-        elif (changed := _read_origin(out).differences(origin)) and (out / "traces").exists():
+        elif (changed := differences(out)) and (out / "traces").exists():
             if not overwrite:
                 raise files.occupied(out, changed)
             self.folder = out / _REPLACEMENT
         elif (out / _SEAL).exists():
             TraceSet(out, part=True)  # edited traces must not get a new hash
-        if starts and (not (self.folder / MANIFEST).exists() or _read_origin(self.folder).differences(origin)):
+        if starts and (not (self.folder / MANIFEST).exists() or differences(self.folder)):
             files.remove(*(self.folder / name for name in (_SEAL, *_CONTENTS)))
             TRACES.save(self.folder / MANIFEST, asdict(origin), indent=1)
 

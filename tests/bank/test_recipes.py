@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +22,9 @@ from sophia_eval.reasoning.states import States
 from sophia_eval.reasoning.steps import StepRules
 from sophia_eval.reasoning.transcript import Piece
 from sophia_eval.report.leaderboard import read_entries
-from sophia_eval.report.measures import by_condition, each_step
+from sophia_eval.report.measures import by_condition
+
+GIVEN = SimpleNamespace(given=0.1)  # the alpha, so that nothing is calibrated
 
 
 def pieces(count, size=10):
@@ -81,8 +84,8 @@ def test_a_vector_with_few_steps_or_no_signal_is_called_noise(count, signal, cau
 def test_conclude_weighs_each_token_once_and_each_trace_once():
     long_last = [*pieces(2), Piece(2, 20, 50, 51, False), Piece(2, 50, 60, 61, True)]
     assert conclude.last_step_minus_rest(observed(4, pieces=long_last)).item() == (30 * 2 + 10 * 3) / 40 - 0.5
-    traces = Splits([observed(2)] * 4 + [observed(10), observed(50, truncated=True)], [], [], {"conclude_alpha": 0.1})
-    fitted = conclude.Conclude.fit(traces, None)
+    traces = Splits([observed(2)] * 4 + [observed(10), observed(50, truncated=True)], [], [], {})
+    fitted = conclude.Conclude.fit(traces, GIVEN)
     assert (fitted.vectors["conclude"].item(), fitted.settings) == (pytest.approx((4 * 1 + 5) / 5), {})
 
 
@@ -95,7 +98,7 @@ def test_the_probe_finds_a_planted_sign_of_a_settled_answer_and_seldom_closes_ea
         return observed(7, correct=True, probes=lambda: probes, first_right_step=lambda: settled)
 
     fit, development, unseen = ([trace() for _ in range(count)] for count in (300, 40, 200))
-    fitted = conclude.Conclude.fit(Splits(fit, development, [], {"conclude_alpha": 0.1}), None)
+    fitted = conclude.Conclude.fit(Splits(fit, development, [], {}), GIVEN)
     recipe = conclude.Conclude(wordy.bank(layers=(1,), recipes={"conclude": fitted}))
 
     def closes_at(trace):
@@ -109,7 +112,7 @@ def test_the_probe_finds_a_planted_sign_of_a_settled_answer_and_seldom_closes_ea
 def test_seal_subtracts_reflection_and_transition_from_execution_at_five_sevenths_of_the_depth():
     texts = {"So 2 + 2 = 4.": 7.0, " Wait, is it?": 1.0, "Let me verify.": 2.0, "Alternatively, count.": 3.0}
     paragraphs = [(text, np.full((3, 1), value)) for text, value in texts.items()] * 5
-    fitted = Seal.fit(Splits([], [], [], {"seal_alpha": 1.0}, (18, 19, 20), 28, lambda traces: paragraphs), None)
+    fitted = Seal.fit(Splits([], [], [], {}, (18, 19, 20), 28, lambda traces: paragraphs), GIVEN)
     assert (fitted.vectors["seal"].ravel().tolist(), fitted.settings) == ([5, 5, 5], {"layer": 19})
 
 
@@ -190,6 +193,8 @@ SOUND = Outcome(correct=True, truncated=False, collapsed=False, tokens=100)
 class KnownReplay:
     """At each alpha, the first responses change as `changes[alpha]` says."""
 
+    given = None
+
     def __init__(self, greedy, changes):
         self.greedy, self.changes = greedy, changes
 
@@ -243,13 +248,16 @@ def test_the_thinking_models_defaults_did_no_harm_on_test_questions(recipe):
     `seal` is a rival at its authors' strength, and would not pass: it leaves three more responses cut off than greedy.
     """
     alpha = Shelf(None, "SmolLM3-3B")["gsm8k"].recipes[recipe].alpha
-    steps = each_step(list(read_entries(Path(__file__).parents[2] / "leaderboards").values()))
-    run = next(each for each in steps if "3B" in each.settings.model.name and each.settings.recipe == recipe)
-    greedy, steered = (
-        [Outcome(each.correct, each.truncated, each.truncated, each.tokens) for each in by_condition(run.answers)[name]]
-        for name in ("greedy", "sophia")
+    greedy, steered = next(
+        [
+            [Outcome(each.correct, each.truncated, each.truncated, each.tokens) for each in answers[name]]
+            for name in ("greedy", recipe)
+        ]
+        for run in read_entries(Path(__file__).parents[2] / "leaderboards").values()
+        if "3B" in run.setup.model.name and recipe in (answers := by_condition(run.answers))
+        if (run.setup.dataset, run.arms[recipe].settings["alpha"]) == ("gsm8k", alpha)
     )
-    assert (run.settings.alpha, Trial(alpha, greedy, steered).harms) == (alpha, [])
+    assert Trial(alpha, greedy, steered).harms == []
     assert len(steered) >= calibration.FEWEST_RESPONSES
 
 

@@ -19,6 +19,7 @@ from sophia_eval.engine.native.backend import NativeBackend
 from sophia_eval.errors import SophiaError
 from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.store.identity import ModelId
+from sophia_eval.store.runs import Run
 
 
 def contents(folder):
@@ -58,7 +59,7 @@ def run(pipeline, cli, tmp_path):
         (["--alpha", "inf"], "not a finite number"),
         (["--layers", "0-3"], "layers out of range"),
         (["--limt", 3], "unrecognized arguments: --limt"),
-        (["--recipe", "nowhere:Recipe"], "cannot import recipe"),
+        (["--recipe", "nowhere:Recipe"], "cannot import nowhere:Recipe"),
     ],
 )
 def test_run_checks_its_arguments_first(run, no_weights, changes, message):
@@ -227,7 +228,8 @@ def test_a_full_disk_damages_nothing(pipeline, run, tmp_path, monkeypatch, write
         refused(run(), "No space left on device")
     assert len(contents(tmp_path / "run")) == writes
     assert run().code == 0
-    assert contents(tmp_path / "run") == contents(pipeline.run)
+    assert Run.load(tmp_path / "run") == Run.load(pipeline.run)
+    assert contents(tmp_path / "run").keys() == contents(pipeline.run).keys()
 
 
 def test_a_full_disk_keeps_the_bank_that_was_to_be_replaced(pipeline, bank, monkeypatch):

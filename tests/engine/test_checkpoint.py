@@ -13,7 +13,7 @@ from sophia_eval.bank.presets import DEMO_MODEL
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.engine.checkpoint import Checkpoint
 from sophia_eval.engine.generator import SteeredGenerator
-from sophia_eval.engine.load import LoadOptions, load, read_fingerprint
+from sophia_eval.engine.load import LoadOptions, load, read_id
 from sophia_eval.engine.model import Model
 from sophia_eval.errors import SophiaError
 from sophia_eval.harness.model import SophiaLM
@@ -26,7 +26,7 @@ def folder(tmp_path):
 
 
 def fingerprint(folder):
-    return read_fingerprint(str(folder), LoadOptions())
+    return read_id(str(folder), LoadOptions()).fingerprint
 
 
 def test_every_precision_and_layout_is_one_model(folder, tmp_path):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -32,9 +33,9 @@ def test_greedy_equals_generate(generator):
 
 def test_finish_ends_held_out_loops_that_greedy_keeps_up(generator):
     bank, steering = Shelf(None, DEMO_MODEL)["starter"], Steering("finish")
-    arms = tuple(steering.arm(condition, bank) for condition in ("greedy", "sophia"))
+    arms = tuple(steering.arm(condition) for condition in ("greedy", "sophia"))
     requests = [
-        replace(generator.replay(bank, prefix, arms), one_step=False, max_tokens=len(prefix.tokens) + 96)
+        replace(tiny.replay(generator, bank, prefix, arms), one_step=False, max_tokens=len(prefix.tokens) + 96)
         for prefix in hit_rate.replayable(Finish(bank), 4)
     ]
     results = list(generator.stream(requests))

@@ -77,7 +77,9 @@ def recite(model, max_tokens=50, **options):
 
 
 def test_only_thinking_is_cut_into_steps_and_steered(thinker):
-    made = recite(thinker, arms=(Arm("sophia", f"{__name__}:Always", 0.01),), bank=tiny.bank(thinker, thinker))
+    made = recite(
+        thinker, arms=(Arm(f"{__name__}:Always", settings={"alpha": 0.01}),), bank=tiny.bank(thinker, thinker)
+    )
     assert made.text == f"{thinker.opening}5\n\nWait, STOPx{thinker.closer}\n \n7. So y STOPz"
     assert [(made.text[step.start : step.end], step.steered) for step in made.steps] == [
         ("5\n\n", False),

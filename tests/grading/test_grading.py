@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sophia_eval.errors import SophiaError
 from sophia_eval.grading import grade
 from sophia_eval.problems.benchmark import find_benchmark
+from sophia_eval.problems.questions import Problem
 from sophia_eval.reasoning.generation import Generation
 
 
@@ -109,12 +110,8 @@ def test_no_answer_is_wrong(dataset, response, gold):
     ("ending", "thinking", "expected"), [("end", False, True), ("budget", False, False), ("end", True, False)]
 )
 def test_what_is_cut_off_is_never_graded(ending, thinking, expected):
-    assert (
-        find_benchmark("gsm8k").grade(
-            Generation(r"\boxed{4}", 5, 0, ending, thinking, (), None if thinking else 0), "4"
-        )
-        == expected
-    )
+    made = Generation(r"\boxed{4}", 5, 0, ending, thinking, (), None if thinking else 0)
+    assert find_benchmark("gsm8k").grade(made, Problem("gsm8k", "test", 0, "?", "4")) == expected
 
 
 def test_an_answer_that_hangs_sympy_is_wrong_on_any_thread_and_grading_goes_on():

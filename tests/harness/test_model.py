@@ -41,7 +41,8 @@ def stock(context, **arguments):
 
 @pytest.mark.parametrize("condition", ["greedy", "random", "negative", "sophia"])
 def test_a_condition_alone_equals_its_share_of_a_run(pipeline, condition):
-    shared = [answer.generation for answer in Run.load(pipeline.run).answers if answer.condition == condition][:3]
+    name = {"greedy": "greedy", "sophia": "paper"}.get(condition, f"paper/{condition}")
+    shared = [answer.generation for answer in Run.load(pipeline.run).answers if answer.condition == name][:3]
     found = samples(pipeline.arguments | {"condition": condition})["sophia_starter"]
     assert [sample["filtered_resps"][0].generation for sample in found] == shared
     assert [sample["tokens"] for sample in found] == [made.tokens for made in shared]
@@ -56,7 +57,7 @@ def test_simple_evaluate_records_the_settings(pipeline):
     recorded = results["config"]["sophia"]
     assert (recorded["condition"], recorded["recipe"]) == ("sophia", "paper")
     assert recorded["banks"] == {
-        "starter": {"hash": Bank.load(pipeline.bank).hash, "alpha": 0.3, "layers": (2, 3), "seed": 42}
+        "starter": {"hash": Bank.load(pipeline.bank).hash, "alpha": 0.3, "layers": (2, 3), "min_dwell": 2}
     }
     assert len({sample["doc"]["state"] for sample in results["samples"]["sophia_hit_rate"]}) > 1
     assert {"hit_rate,none", "overran,none"} <= set(results["results"]["sophia_hit_rate"])
@@ -102,13 +103,13 @@ def test_stock_requests_equal_hf_under_greedy_and_are_steered_otherwise(pipeline
     expected = HFLM(pipeline.model, device="cpu").generate_until(requests)
     assert SophiaLM(pipeline.model, condition="greedy").generate_until(requests) == expected
     unstopped = [stock("One. " * count, max_gen_toks=100) for count in (1, 9, 4)]
-    assert any(
-        response.generation.steered_tokens for response in SophiaLM(**pipeline.arguments).generate_until(unstopped)
-    )
+    steered = SophiaLM(**pipeline.arguments, transfer=True).generate_until(unstopped)
+    assert any(response.generation.steered_tokens for response in steered)
 
 
 def test_repeats_of_a_sampled_request_differ(pipeline):
     request = stock("One.", do_sample=True, temperature=1.0, max_gen_toks=20)
+    request.repeats = 2
     first, second = SophiaLM(pipeline.model, condition="greedy", seed=1).generate_until([request, request])
     assert first != second
     assert SophiaLM(pipeline.model, condition="greedy", seed=1).generate_until([request]) == [first]
@@ -151,7 +152,7 @@ def test_a_lora_adapter_is_applied(pipeline, tmp_path):
         ({"alpah": 0.1}, "did you mean 'alpha'"),
         ({"condition": "sofia"}, "did you mean 'sophia'"),
         ({"recipe": "finnish"}, "did you mean 'finish'"),
-        ({"recipe": "goto"}, "needs a target"),
+        ({"recipe": "goto"}, "target of goto is missing"),
         ({"recipe": "goto", "target": 9}, "supports no vector"),
         ({"alpha": float("nan")}, "finite number"),
         ({"layers": "2-9"}, "layers out of range"),

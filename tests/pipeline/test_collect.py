@@ -11,7 +11,7 @@ from sophia_eval.bank.recipes import Finish, Recipe
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.pipeline.collect import questions_to_fit
 from sophia_eval.problems.benchmark import find_benchmark
-from sophia_eval.problems.questions import Columns
+from sophia_eval.problems.files.columns import Columns
 from sophia_eval.store.traces import TraceSet
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tiny
 
 from sophia_eval.bank import hit_rate
 from sophia_eval.bank.recipes import Unsupported, find_recipe
@@ -32,8 +33,18 @@ def test_a_questions_residuals_move_every_vector_but_those_that_score_it(pipelin
     assert not any(map(unchanged, [bank.questions["fit"][3], bank.questions["fit"][5], bank.questions["held_out"][0]]))
 
 
-def test_only_cross_fitted_recipes_take_prefixes_from_every_role(pipeline):
-    bank = Bank.load(pipeline.bank)
+class FittedOnce(find_recipe("advance")):
+    name, prefix = "once", "once."
+
+    @classmethod
+    def fit(cls, traces, replay):
+        return super().fit(traces, replay)
+
+
+def test_only_cross_fitted_recipes_take_prefixes_from_every_role(pipeline, cli, tmp_path):
+    once, folder = f"{__name__}:FittedOnce", shutil.copytree(pipeline.bank, tmp_path / "bank")
+    assert cli("build", pipeline.traces, *pipeline.build, "--recipe", once, "--out", folder).code == 0
+    bank = Bank.load(folder)
     bank = replace(bank, settings=bank.settings | {"prefixes": 999})
 
     def roles(name):
@@ -41,18 +52,18 @@ def test_only_cross_fitted_recipes_take_prefixes_from_every_role(pipeline):
         return {role for role, keys in bank.questions.items() if asked & set(keys)}
 
     assert roles("paper") == roles("advance") == {"fit", "development", "held_out"}
-    assert roles("conclude") == {"held_out"}
+    assert roles(once) == {"held_out"}
     with pytest.raises(Unsupported):
-        find_recipe("conclude")(bank.blind_to(bank.questions["fit"][0]))
+        FittedOnce(bank.blind_to(bank.questions["fit"][0]))
 
 
 def test_stored_readings_spare_a_replay_the_pooling_of_its_prefix_and_change_nothing(pipeline):
     bank, generator = Bank.load(pipeline.bank), SteeredGenerator.from_pretrained(pipeline.model)
-    arms = tuple(Steering("advance", 0.3).arm(each, bank) for each in ("greedy", "sophia"))
+    arms = tuple(Steering("advance", 0.3).arm(each) for each in ("greedy", "sophia"))
     prefixes = hit_rate.replayable(find_recipe("advance")(bank))
 
     def replayed(prefixes):
-        results = generator.stream([generator.replay(bank, each, arms) for each in prefixes])
+        results = generator.stream([tiny.replay(generator, bank, each, arms) for each in prefixes])
         return {(each.request, each.arm): each.generation for each in results}
 
     assert all(each.readings for each in prefixes)

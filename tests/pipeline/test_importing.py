@@ -94,7 +94,7 @@ def test_columns_can_be_named(bring, tmp_path):
         ("a.jsonl", lines(ROWS) + "\n{", "row 5: cannot read it"),
         ("a.csv", "question,response,Response\n?,a,b\n", "row 2, column 'response': two columns have this name"),
         ("a.csv", "question,response\n?,a\n?,b,c\n", "cannot read it"),
-        ("a.json", "[]", "holds no traces"),
+        ("a.json", "[]", "holds no responses"),
         ("a.docx", "", "unknown file type"),
     ],
 )
@@ -107,7 +107,7 @@ def test_an_ambiguous_file_is_refused_and_nothing_is_written(bring, tmp_path, na
 
 @pytest.mark.parametrize("limit", ["json_rows.LONGEST_ROW", "tabular.LARGEST_FILE"])
 def test_the_size_limits(bring, monkeypatch, limit):
-    monkeypatch.setattr(f"sophia_eval.problems.{limit}", 50)
+    monkeypatch.setattr(f"sophia_eval.problems.files.{limit}", 50)
     assert "than the limit" in bring("a.jsonl", lines(ROWS)).error
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from sophia_eval.bank.store import Bank
-from sophia_eval.harness.model import SophiaLM
 from sophia_eval.store.runs import Run
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text(encoding="utf-8")
@@ -48,9 +47,9 @@ def test_it_is_fitted_calibrated_stored_and_run_with_controls_and_a_hit_rate(pip
     assert cli(*arguments, "--recipe", "late:Late", "--out", tmp_path / "run").code == 0
     run = Run.load(tmp_path / "run")
     assert {each.condition for each in run.answers if each.generation.steered_tokens} == {
-        "random",
-        "negative",
-        "sophia",
+        "late/random",
+        "late/negative",
+        "late",
     }
     assert len(run.replays) >= 4
     assert "name it to `build --recipe`" in cli(*arguments, "--out", tmp_path / "paper").error
@@ -77,12 +76,8 @@ def test_an_edited_recipe_never_gets_its_old_results(pipeline, cli, tmp_path, wr
         )
         return result.error if result.code else Run.load(tmp_path / "run").answers
 
-    def cache_scope():
-        return SophiaLM(**pipeline.arguments, recipe="mine:Mine").get_model_info()["sophia"]
-
     write_recipe(strictness="STEPS = 2", mine=GATE.format(""))
-    first, scope = run(), cache_scope()
+    first = run()
     write_recipe(**edit)
-    assert "recipe_source" in run()
+    assert "version: " in run()
     assert run("--overwrite") != first
-    assert cache_scope() != scope

@@ -7,6 +7,7 @@ Left alone, the model writes `a`.
 
 import json
 import random
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -95,7 +96,8 @@ def planted(tmp_path_factory, cli):
             *options,
         )
         assert result.code == 0, result.error
-        return Run.load(out).replays
+        made = Run.load(out)
+        return [replace(each, condition=made.arms[each.condition].control) for each in made.replays]
 
     return SimpleNamespace(bank=bank, state=state, hits=hits, generator=SteeredGenerator(target, embedder))
 

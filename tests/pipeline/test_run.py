@@ -35,7 +35,7 @@ def test_the_sampling_baseline_uses_the_seed_that_is_recorded(pipeline, cli, tmp
             cli(*pipeline.evaluate, "--limit", 2, "--prefixes", 0, "--baselines", "sampling", *seed, "--out", out).code
             == 0
         )
-        return Run.load(out).settings.seed, responses(Run.load(out), "sampling")
+        return Run.load(out).arms["sampling"].settings["seed"], responses(Run.load(out), "sampling")
 
     assert sampled() == sampled("--seed", 42)
     assert sampled()[1] != sampled("--seed", 0)[1]
@@ -43,7 +43,7 @@ def test_the_sampling_baseline_uses_the_seed_that_is_recorded(pipeline, cli, tmp
 
 def test_other_weights_in_a_folder_of_the_same_name(pipeline, cli, tmp_path):
     model, stored = tiny.save(tiny.model(seed=5), tmp_path / "model"), shutil.copytree(pipeline.run, tmp_path / "run")
-    assert "checkpoint: " in cli(*pipeline.evaluate, "--model", model, "--out", stored).error
+    assert "weights: " in cli(*pipeline.evaluate, "--model", model, "--out", stored).error
     assert "weights: " in cli("build", pipeline.traces, *pipeline.build, "--model", model, "--out", pipeline.bank).error
 
 
@@ -101,7 +101,7 @@ def test_damage_that_still_parses_is_noticed(pipeline, cli, tmp_path):
     trace = traces / "traces" / "000003.json"
     trace.write_text(json.dumps(json.loads(trace.read_text()) | {"response": "Edited."}))
     assert "do not match their hash" in cli(*building).error
-    assert "do not match their hash" in cli(*pipeline.collect, "--out", traces).error
+    assert "do not match its hash" in cli(*pipeline.collect, "--out", traces).error
 
 
 def test_caches_know_the_precision(pipeline, cli, tmp_path):
@@ -120,5 +120,5 @@ def test_other_end_tokens_are_another_run(pipeline, cli, tmp_path):
         for name, folder in {"model": pipeline.model, "run": pipeline.run}.items()
     )
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
-    assert "stopping: " in cli(*pipeline.evaluate, "--model", model, "--out", stored).error
+    assert "end_tokens: " in cli(*pipeline.evaluate, "--model", model, "--out", stored).error
     assert "stopping: " in cli(*pipeline.collect, "--model", model, "--out", pipeline.traces).error

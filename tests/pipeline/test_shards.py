@@ -35,7 +35,7 @@ def test_traces_keep_their_residuals(pipeline, parts, cli, tmp_path, monkeypatch
     assert cli("merge", *parts.traces, "--out", tmp_path / "traces").code == 0
     whole, merged = TraceSet(pipeline.traces), TraceSet(tmp_path / "traces")
     assert (merged.hash, merged.origin) == (whole.hash, whole.origin)
-    monkeypatch.setattr(activations, "residual_document", lambda *_: pytest.fail("the residuals were read again"))
+    monkeypatch.setattr(activations.Corpus, "document", lambda *_: pytest.fail("the residuals were read again"))
     assert cli("build", merged.folder, *pipeline.build, "--out", tmp_path / "bank").code == 0
     expected = Bank.load(pipeline.bank).vectors["global"]
     assert Bank.load(tmp_path / "bank").vectors["global"] == pytest.approx(expected, abs=1e-3)
@@ -73,7 +73,7 @@ def test_a_lone_shard_never_passes_for_the_whole(pipeline, parts, cli, tmp_path)
         ["build", parts.traces[0], *pipeline.build, "--out", tmp_path / "bank"],
     ):
         assert "is only shard 1/3" in cli(*command).error
-    assert "shard: " in cli(*pipeline.evaluate, "--out", parts.runs[0]).error
+    assert "shard: " in cli(*pipeline.evaluate, "--shard", "2/3", "--out", parts.runs[0]).error
     assert "no shard 0/3" in cli(*pipeline.evaluate, "--shard", "0/3", "--out", tmp_path).error
 
 

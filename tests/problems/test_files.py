@@ -12,7 +12,7 @@ from lm_eval.tasks import TaskManager
 
 from sophia_eval.errors import SophiaError
 from sophia_eval.problems.benchmark import find_benchmark
-from sophia_eval.problems.questions import Columns
+from sophia_eval.problems.files.columns import Columns
 from sophia_eval.store.files import package_data
 from sophia_eval.store.traces import TraceSet
 

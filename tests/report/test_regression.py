@@ -13,6 +13,7 @@ from sophia_eval.store.records import Scores
 
 def borrowing(run, condition, source, which=lambda answer: True):
     """The run with some of one condition's answers replaced by another's."""
+    condition, source = ({"sophia": "paper", "random": "paper/random"}.get(name, name) for name in (condition, source))
     theirs = {answer.index: answer for answer in run.answers if answer.condition == source}
     swapped = [
         replace(theirs[answer.index], condition=condition)
@@ -74,51 +75,78 @@ def test_hits_and_overruns_are_pooled_over_states(check):
         for replay in made_up.run().replays
     )
     collapsed = tuple(
-        replace(replay, hit=False, overran=True) if replay.condition == "sophia" else replay for replay in replays
+        replace(replay, hit=False, overran=True) if replay.condition == "paper" else replay for replay in replays
     )
     assert failures(check(replace(GOOD, replays=collapsed), replace(GOOD, replays=replays))) >= {"hit_rate", "overran"}
 
 
 @pytest.mark.parametrize(
     "change",
-    [{"max_tokens": 7}, {"quantize": "int8"}, {"questions": "other"}, {"samples": 2}, {"recipe": "finish"}],
+    [{"max_tokens": 7}, {"quantize": "int8"}, {"questions": "other"}, {"samples": 2}],
 )
 def test_other_samples_are_not_comparable(check, change):
-    assert check(replace(GOOD, settings=replace(GOOD.settings, **change))).code == 2
+    assert check(replace(GOOD, setup=replace(GOOD.setup, **change))).code == 2
 
 
 def test_a_rebuilt_bank_is_compared_on_its_answers_and_the_summary_says_so(check):
-    rebuilt = made_up.run(60, bank="other", prefixes="other")
+    rebuilt = made_up.run(60, arm={"bank": "other", "prefixes": "other"})
     result = check(rebuilt, made_up.run(60))
     assert (result.code, "hit_rate" in result.out) == (0, False)
-    assert "left out, since the prefixes differ" in result.out
+    assert "paper differs in bank: 'b' against 'other'" in (said := " ".join(result.out.split()))
+    assert "left out, since the prefixes differ" in said
     assert check(replace(rebuilt, answers=()), replace(made_up.run(60), answers=())).code == 2
 
 
 def test_other_weights_are_compared_only_when_asked(check):
     tuned = made_up.run(60, model=ModelId("maker/tuned", "g"))
     assert "--other-weights" in check(tuned, GOOD).error
-    assert "other weights wrote the prefixes" in check(tuned, GOOD, "--other-weights").out
+    assert "The setups differ in weights" in " ".join(check(tuned, GOOD, "--other-weights").out.split())
     longer = tuple(replace(each, generation=replace(each.generation, tokens=100)) for each in tuned.answers)
     assert "tokens" in failures(check(replace(tuned, answers=longer), GOOD, "--other-weights"))
 
 
 def test_a_check_that_cannot_be_made_still_writes_its_junit_file(check, tmp_path):
-    assert check(made_up.run(60, recipe="finish"), GOOD, "--junit", tmp_path / "junit.xml").code == 2
+    assert check(made_up.run(60, arm={"method": "finish"}), GOOD, "--junit", tmp_path / "junit.xml").code == 2
     assert "not comparable" in ElementTree.parse(tmp_path / "junit.xml").find("testcase/error").get("message")
 
 
 def test_a_record_from_another_grader_still_guards_accuracy(cli, tmp_path):
-    Scores.of(replace(GOOD, settings=replace(GOOD.settings, grader=1))).save(tmp_path / "baseline")
+    Scores.of(replace(GOOD, setup=replace(GOOD.setup, grader=1))).save(tmp_path / "baseline")
     replace(GOOD, answers=tuple(replace(answer, correct=False) for answer in GOOD.answers)).save(tmp_path / "run")
     result = cli("check", tmp_path / "run", "--baseline", tmp_path / "baseline")
-    assert (result.code, "acc" in failures(result), "grader 1 the baseline" in result.out) == (1, True, True)
+    assert (result.code, "acc" in failures(result), "grader: 1 against" in " ".join(result.out.split())) == (
+        1,
+        True,
+        True,
+    )
 
 
 def test_false_alarms_are_rare_even_when_every_response_changes():
     record, rng = Scores.load(Path(__file__).parents[2] / ".ci" / "baseline"), np.random.default_rng(0)
-    assert sum(check_power.trial(record, 24, "noise", 1.0, rng)[0] for _ in range(200)) <= 10
+    assert sum(check_power.trial(record, "finish", 24, "noise", 1.0, rng)[0] for _ in range(200)) <= 10
 
 
 def test_too_little_data_is_no_pass(check):
     assert check(made_up.run(8), made_up.run(8)).code == 3
+
+
+def test_samples_of_a_few_questions_are_too_little_data(check):
+    def sampled(cut_off):
+        run = replace(made_up.run(4, samples=8), replays=())
+        ending = {"ending": "budget", "tokens": 100} if cut_off else {"ending": "end"}
+        answers = (
+            replace(each, sample=turn, generation=replace(each.generation, **ending))
+            for each in run.answers
+            for turn in range(8)
+        )
+        return replace(run, answers=tuple(answers))
+
+    assert check(sampled(cut_off=True), sampled(cut_off=False)).code == 3
+
+
+def test_a_run_that_has_lost_its_hit_rate_does_not_pass(check):
+    assert "has lost it" in check(GOOD, made_up.run(60)).error
+
+
+def test_it_says_which_setting_changed(check):
+    assert "alpha: 0.05 against 0.1" in " ".join(check(made_up.run(60, arm={"alpha": 0.1})).out.split())

@@ -8,44 +8,76 @@ import pytest
 
 from sophia_eval.errors import SophiaError
 from sophia_eval.report import formats
-from sophia_eval.report.findings import findings
-from sophia_eval.report.tables import tables
+from sophia_eval.report.findings import findings as all_findings
+from sophia_eval.report.standings import standings
+from sophia_eval.report.tables import tables as all_tables
+from sophia_eval.store.arms import GREEDY
 from sophia_eval.store.identity import ModelId
+from sophia_eval.store.records import Scores
 from sophia_eval.store.runs import Run
 
+BY_STATE = "Hit rate by state, %"
 
-def cells(table, condition):
-    return next(dict(zip(table.columns, row, strict=True)) for row in table.rows if condition in row)
+
+def tables(runs):
+    """By the first words of their titles. Of several models, the last."""
+    return {table.title.partition(":")[0]: table for table in all_tables(standings(runs, together=True))}
+
+
+def findings(runs):
+    return all_findings(standings(runs))
+
+
+def cells(table, name):
+    return next(dict(zip(table.headings, row, strict=True)) for row in table.rows if name in row[: table.keys])
 
 
 def test_the_tables_show_the_records():
-    settings, accuracy, tokens, hits, controls = tables([made_up.scores()])
-    assert settings.rows == [["gsm8k", "paper", "0.05", "2-3", "100", "42", "float32", "b"]]
+    made = tables([made_up.scores()])
+    accuracy, tokens, hits, by_state = (made[name] for name in ("Accuracy", "Token count", "Hit rate", BY_STATE))
+    assert made["Summary"].rows[::3] == [["greedy", "25.0", "70", "–"], ["paper", "70.0", "40", "43"]]
+    assert cells(made["Settings"], "paper")["Settings"] == "min_dwell=2, alpha=0.05, layers=2-3"
     assert cells(accuracy, "greedy")["Accuracy %"] == "25.0 (5/20) [11.2, 46.9]"
-    assert cells(accuracy, "sophia")["Minus greedy"].startswith("+45.0 [+")
-    assert cells(accuracy, "random")["Minus greedy"] == "+0.0 [-13.7, +13.7]"
-    greedy, sophia = cells(tokens, "greedy"), cells(tokens, "sophia")
-    assert [
-        greedy[name].split()[0] for name in ("Tokens", "Correct", "Incorrect", "Cut off %", "Repeated steps %")
-    ] == ["70", "40", "80", "50.0", "25.0"]
+    assert cells(accuracy, "paper")["Minus greedy"].startswith("+45.0 [+")
+    assert cells(accuracy, "paper/random")["Minus greedy"] == "+0.0 [-13.7, +13.7]"
+    greedy, sophia = cells(tokens, "greedy"), cells(tokens, "paper")
+    names = ("Tokens", "Median", "Correct", "Incorrect", "Cut off %", "Repeated steps %")
+    assert [greedy[name].split()[0] for name in names] == ["70", "70", "40", "80", "50.0", "25.0"]
     assert (sophia["Minus greedy"].split()[0], sophia["Steered %"]) == ("-30", "12.5")
-    assert cells(hits, "sophia")["gsm8k C1"] == "60.0 [23, 88]"
-    assert cells(hits, "random")["gsm8k all"] == "0.0 (0/10) [0.0, 52.2]"  # as for 0 of its 5 questions
-    assert cells(hits, "random")["gsm8k overran"] == "100.0 (10/10)"
-    assert cells(hits, "Questions")["gsm8k all"] == "5"
-    assert cells(hits, "sophia")["gsm8k C2"] == "–"
-    assert cells(controls, "negative")["Cut off %"].startswith("-50.0 [-")
+    assert cells(by_state, "sophia")["gsm8k C1"] == "60.0"
+    assert cells(by_state, "Questions")["gsm8k all"] == "5"
+    assert cells(hits, "random")["Hit rate %"] == "0.0 (0/10) [0.0, 52.2]"  # as for 0 of its 5 questions
+    assert cells(hits, "random")["Overran %"] == "100.0"
+    assert cells(made["Paired differences"], "paper − paper/negative")["Cut off %"].startswith("-50.0 [-")
+
+
+def test_a_hit_rate_shows_where_its_exits_go_and_how_many_open_with_a_doubt():
+    run = made_up.run()
+    steps = (replace(each, reached=2, doubts=each.step < 2, tokens=7) for each in run.replays)
+    row = cells(tables([Scores.of(replace(run, replays=tuple(steps)))])["Hit rate"], "sophia")
+    assert (row["To"], row["Hits that doubt %"], row["Step tokens"]) == ("C2 6", "33.3 (2/6)", "7")
+
+
+def test_every_table_of_a_doubtful_vector_says_so():
+    run = made_up.scores()
+    arms = {name: replace(arm, cautions=("C1 has 2 crossers",) * bool(arm.control)) for name, arm in run.arms.items()}
+    silent = {name for name, each in tables([replace(run, arms=arms)]).items() if "C1 has 2 crossers" not in each.note}
+    assert silent == {"Settings"}
+
+
+def test_no_table_is_empty():
+    assert not {"Hit rate", BY_STATE} & tables([replace(made_up.scores(), replays=())]).keys()
 
 
 def test_it_opens_with_the_finding_and_fits_a_terminal():
     printed = formats.text([made_up.scores(model=ModelId("HuggingFaceTB/SmolLM2-135M-Instruct", "f"))], "markdown")
-    finding, settings, *_ = (" ".join(part.split()) for part in printed.split("###"))
+    finding, summary, *_ = (" ".join(part.split()) for part in printed.split("###"))
     assert finding.startswith("With HuggingFaceTB/SmolLM2-135M-Instruct on 20 gsm8k questions, paper takes 43% fewer")
     assert "raises accuracy (+45.0 points" in finding
     assert finding.endswith("It clearly beats its random and its negative control.")
-    assert settings.startswith("Settings")
+    assert summary.startswith("Summary")
     assert max(map(len, printed.splitlines())) <= 100
-    assert all(cell in printed for table in tables([made_up.scores()]) for row in table.rows for cell in row)
+    assert all(cell in printed for table in tables([made_up.scores()]).values() for row in table.rows for cell in row)
 
 
 def test_a_finding_claims_no_more_than_its_intervals():
@@ -57,21 +89,44 @@ def test_a_finding_claims_no_more_than_its_intervals():
     assert "on 10 gsm8k prefixes, paper does not clearly change the hit rate (+60.0 points" in alone
 
 
+def test_an_arm_that_never_fired_and_a_rival_are_not_its_settings():
+    def answers(right, tokens):
+        return [(at < right, tokens + at % 3) for at in range(40)]
+
+    idle = made_up.of_answers([(GREEDY, answers(30, 90)), (made_up.baseline("deer"), answers(30, 90))])
+    assert findings([idle])[0].endswith("deer never changed a response.")
+    arms = [made_up.recipe("sophia", alpha=0.1), made_up.recipe("sophia", alpha=0.2), made_up.baseline("deer")]
+    run = made_up.of_answers([(GREEDY, answers(0, 90)), *zip(arms, (answers(0, n) for n in (60, 50, 20)), strict=True)])
+    [said] = findings([run])
+    assert "paper@alpha=0.2 takes 44% fewer" in said
+    assert "like greedy gets no answer right: the best of its 2 settings" in said
+    assert said.endswith("It is clearly beaten by deer.")
+
+
+def test_a_report_never_replaces_a_run(cli, tmp_path):
+    made_up.run().save(tmp_path)
+    for name in ("results.json", "run.json"):
+        assert "would be lost" in cli("report", tmp_path, "--out", tmp_path / name).error
+    assert Run.load(tmp_path) == made_up.run()
+
+
 def test_datasets_stand_side_by_side_as_in_the_paper():
-    hits = tables([made_up.scores(), made_up.scores(dataset="aqua", questions="other")])[3]
+    hits = tables([made_up.scores(), made_up.scores(dataset="aqua", questions="other")])[BY_STATE]
     assert [row[0] for row in hits.rows] == ["greedy", "random", "negative", "sophia", "Prefixes", "Questions"]
-    assert {"gsm8k C0", "aqua C0"} <= set(hits.columns)
+    assert {"gsm8k C0", "aqua C0"} <= set(hits.headings)
 
 
 def test_a_condition_that_only_the_second_dataset_has_is_shown():
     first = made_up.scores(dataset="aqua", questions="other")
-    hits = tables([replace(first, replays=first.replays[:10]), made_up.scores()])[3]
-    assert (cells(hits, "sophia")["aqua C1"], cells(hits, "sophia")["gsm8k C1"]) == ("–", "60.0 [23, 88]")
+    hits = tables([replace(first, replays=first.replays[:10]), made_up.scores()])[BY_STATE]
+    assert (cells(hits, "sophia")["aqua C1"], cells(hits, "sophia")["gsm8k C1"]) == ("–", "60.0")
 
 
 def test_runs_that_differ_in_a_setting_keep_their_own_rows():
-    accuracy = tables([made_up.scores(), made_up.scores(alpha=0.1), made_up.scores(recipe="finish")])[1]
-    assert [row[1] for row in accuracy.rows[::4]] == ["paper (alpha 0.05)", "paper (alpha 0.1)", "finish"]
+    runs = [made_up.scores(arm=arm) for arm in ({}, {"alpha": 0.1}, {"method": "finish"})]
+    names = ["greedy", "paper@alpha=0.05", "paper@alpha=0.1", "finish"]
+    assert [row[0] for row in tables(runs)["Summary"].rows[::3]] == names
+    assert "| finish − paper@alpha=0.1" in formats.text(runs, "markdown", ["finish", "paper@alpha=0.1"])
 
 
 @pytest.mark.parametrize(
@@ -82,15 +137,21 @@ def test_runs_that_differ_in_a_setting_keep_their_own_rows():
         {"prompt": "other"},
         {"grader": 0},
         {"model": ModelId("maker/model", "retrained")},
+        {"repeats": 3},
     ],
 )
 def test_unpaired_runs_are_refused(change):
-    with pytest.raises(SophiaError, match="not paired"):
+    with pytest.raises(
+        SophiaError, match=rf"not paired \({next(iter(change)).replace('model', 'weights')}: .* against "
+    ):
         tables([made_up.scores(), made_up.scores(**change)])
 
 
 def test_another_model_gets_tables_of_its_own():
-    titles = [table.title for table in tables([made_up.scores(), made_up.scores(model=ModelId("maker/other", "g"))])]
+    titles = [
+        each.title
+        for each in all_tables(standings([made_up.scores(), made_up.scores(model=ModelId("maker/other", "g"))]))
+    ]
     assert [title for title in titles if title.startswith("Accuracy")] == [
         "Accuracy: maker/model",
         "Accuracy: maker/other",
@@ -99,7 +160,9 @@ def test_another_model_gets_tables_of_its_own():
 
 def test_tables_say_when_the_model_was_quantized():
     runs = [made_up.scores(), made_up.scores(quantize="int8")]
-    assert {"Accuracy: maker/model", "Accuracy: maker/model (int8)"} <= {table.title for table in tables(runs)}
+    assert {"Accuracy: maker/model", "Accuracy: maker/model (int8)"} <= {
+        table.title for table in all_tables(standings(runs))
+    }
     assert all(
         "maker/model (int8)" in formats.text(runs[1:], form) for form in ("markdown", "latex", "csv", "json", "html")
     )
@@ -112,7 +175,7 @@ def test_a_missing_sample_is_not_paired_with_its_neighbour():
 
 
 def test_names_stay_text_in_every_format():
-    runs = [made_up.scores(model=ModelId("=1+1", "f"), recipe="<b>|a_b&\\input{x}")]
+    runs = [made_up.scores(model=ModelId("=1+1", "f"), arm={"method": "<b>|a_b&\\input{x}"})]
     assert {row["model"] for row in csv.DictReader(io.StringIO(formats.text(runs, "csv")))} == {"'=1+1"}
     assert r"\<b\>\|a_b\&\\input{x}" in formats.text(runs, "markdown")
     assert "\\input" not in formats.text(runs, "latex")

@@ -12,12 +12,11 @@ from wordy import recite
 
 from sophia_eval.bank.recipes import Action, Recipe, Unsupported
 from sophia_eval.reasoning.thinking import STYLES, Delimiters
-from sophia_eval.steering.arms import Arm, Sampling
-from sophia_eval.steering.conditions import CONDITIONS
-from sophia_eval.steering.controller import Policy
+from sophia_eval.steering.arms import CONDITIONS, Arm, Sampling
+from sophia_eval.steering.policy import Policy
 from sophia_eval.steering.request import Request
 from sophia_eval.steering.rollout import Rollout
-from sophia_eval.steering.turn import Setup
+from sophia_eval.steering.turn import Traits
 
 LOOP = "Take a. So a. So b. So b. So c. So c. So done"
 CUE = "\n\nThe final answer is \\boxed{"
@@ -39,7 +38,7 @@ import sys
 sys.modules.update(torch=None, transformers=None)
 import wordy
 from sophia_eval.steering.arms import Arm
-print(wordy.recite("a. So a. So b is steered", Arm("sophia", "paper"))[1])
+print(wordy.recite("a. So a. So b is steered", Arm("paper"))[1])
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(wordy.__file__).parent, capture_output=True, text=True
@@ -49,7 +48,7 @@ print(wordy.recite("a. So a. So b is steered", Arm("sophia", "paper"))[1])
 
 @pytest.mark.parametrize("condition", CONDITIONS)
 def test_all_conditions_share_the_papers_gate_which_skips_a_state_with_no_vector(condition):
-    made, patched, _ = recite(LOOP, Arm(condition, "paper"))
+    made, patched, _ = recite(LOOP, Arm("paper", condition))
     assert [step.state for step in made.steps] == [0, 0, 1, 1, 2, 2, None]  # no gate sees the last
     assert fired(made) == [2, 4]
     # A marker is known one token late. It is written again under the patch, which lasts until the next is known.
@@ -60,28 +59,28 @@ def test_all_conditions_share_the_papers_gate_which_skips_a_state_with_no_vector
 
 def test_a_push_that_goes_on_has_chosen_the_next_marker_already():
     text = "Take a. So a. So a. So a. So b"
-    assert recite(text, Arm("sophia", "paper"))[0].tokens == len(wordy.Words().encode(text)) + 1 + 2
+    assert recite(text, Arm("paper"))[0].tokens == len(wordy.Words().encode(text)) + 1 + 2
 
 
 @pytest.mark.parametrize("instead", [" Total b.", "\n\nThen b.", " b"])
 def test_what_takes_a_markers_place_is_one_step_with_or_without_a_marker(instead):
-    made, _, _ = recite("Take a. So a. So x", Arm("sophia", "paper"), instead=f"{instead}\nNow c")
+    made, _, _ = recite("Take a. So a. So x", Arm("paper"), instead=f"{instead}\nNow c")
     assert [made.text[step.start : step.end] for step in made.steps] == ["Take a.", " So a.", f"{instead}\n", "Now c"]
 
 
 def test_a_stop_string_is_found_across_a_marker_that_was_taken_back():
-    made, _, _ = recite("Take a. So a. So x", Arm("sophia", "paper"), instead=" Q b", stop=("a. Q",))
+    made, _, _ = recite("Take a. So a. So x", Arm("paper"), instead=" Q b", stop=("a. Q",))
     assert (made.text, made.ending) == ("Take a. So ", "stop")
 
 
 def test_min_dwell_makes_the_gate_wait():
-    assert fired(recite("Take a. So a. So a. So a. So b", Arm("sophia", "paper", min_dwell=3))[0]) == [3, 4]
+    assert fired(recite("Take a. So a. So a. So a. So b", Arm("paper", settings={"min_dwell": 3}))[0]) == [3, 4]
 
 
 def test_a_long_step_keeps_its_patch_until_it_passes_the_cap():
     def long_step(length):
         words = " ".join(f"w{number}" for number in range(length))
-        made, patched, _ = recite(f"Take a. So a. So {words}. So end", Arm("sophia", "paper"))
+        made, patched, _ = recite(f"Take a. So a. So {words}. So end", Arm("paper"))
         return made.steps[2].overran, patched.split()[-1]
 
     assert long_step(12) == (False, "end")
@@ -92,48 +91,48 @@ def test_finish_opens_on_a_repeat_and_stays_open_until_a_step_overruns():
     filler = " ".join(f"w{number}" for number in range(11))
     made, _, _ = recite(
         f"Take a x y. So b x y. So b y x. So c x y. So {filler}. So end",
-        Arm("sophia", "finish"),
+        Arm("finish"),
         bank=wordy.bank(rules=replace(wordy.bank().rules, plain_cap=99)),
     )
     assert fired(made) == [3, 4, 5]
     unlike = replace(wordy.bank().rules, plain_cap=8)
     made, patched, _ = recite(
-        f"Take a x y. So a y x. So b {filler}. So end", Arm("sophia", "finish"), bank=wordy.bank(rules=unlike)
+        f"Take a x y. So a y x. So b {filler}. So end", Arm("finish"), bank=wordy.bank(rules=unlike)
     )
     assert (fired(made), patched.split()[-1]) == ([2], "w6")
 
 
 def test_a_gate_can_force_text_which_counts_and_is_not_steered():
-    made, _, _ = recite("Take a. So a. So b is it", Arm("sophia", acting(Action(force=", in short,"))))
+    made, _, _ = recite("Take a. So a. So b is it", Arm(acting(Action(force=", in short,"))))
     assert made.text == "Take a. So a. So b, in short, is it"
     assert (made.tokens, made.steered_tokens) == (15, 3)
     assert (
-        recite("Take a. So a. So b is it", Arm("greedy", acting(Action(force="!"))))[0].text
+        recite("Take a. So a. So b is it", Arm(acting(Action(force="!")), "greedy"))[0].text
         == "Take a. So a. So b is it"
     )
 
 
 def test_a_gate_can_ban_words_until_it_is_next_asked():
-    assert recite("Take a. So a. So b x. So c y", Arm("sophia", acting(Action(patch=False, ban=("x",)))))[1:] == (
+    assert recite("Take a. So a. So b x. So c y", Arm(acting(Action(patch=False, ban=("x",)))))[1:] == (
         "",
         " x. So c",
     )
 
 
 def test_a_gate_can_stop():
-    made, _, _ = recite(LOOP, Arm("sophia", acting(Action(stop=True))))
+    made, _, _ = recite(LOOP, Arm(acting(Action(stop=True))))
     assert (made.text, made.ending, [step.state for step in made.steps]) == ("Take a. So a. So b", "stop", [0, 0, None])
 
 
 def test_cut_drops_the_marker_prompts_for_the_answer_and_pays_for_both():
-    made, _, _ = recite("Take a. So a. So b7}\nmore", Arm("cut", "paper"))
+    made, _, _ = recite("Take a. So a. So b7}\nmore", Arm("paper", "cut"))
     assert (made.text, made.ending) == (f"Take a. So a.{CUE}}}", "stop")
     assert made.tokens == 8 + len(wordy.Words().encode(CUE)) + 2
-    assert recite(LOOP, Arm("cut", "paper"), max_tokens=12)[0].ending == "budget"
+    assert recite(LOOP, Arm("paper", "cut"), max_tokens=12)[0].ending == "budget"
 
 
 def test_cut_closes_the_thinking_in_the_models_own_way():
-    made, _, _ = recite("[THINK]Take a. Wait a. Wait b 7}", Arm("cut", "paper"))
+    made, _, _ = recite("[THINK]Take a. Wait a. Wait b 7}", Arm("paper", "cut"))
     assert (made.text, made.answer) == (f"[THINK]Take a. Wait a.[/THINK]{CUE} 7}}", f"{CUE.lstrip()} 7}}")
 
 
@@ -160,8 +159,8 @@ def test_with_an_end_alone_every_response_starts_in_thinking():
 
 def test_forked_arms_go_their_own_ways_and_draw_the_same_numbers():
     words, sampling = wordy.Words(), Sampling(1.0, seed=3)
-    request = Request(words.encode("?"), 99, (Arm(sampling=sampling), Arm("penalty", sampling=sampling)), sample="q")
-    one = Rollout(0, request, Setup(words, frozenset([wordy.END]), 99))
+    request = Request(words.encode("?"), 99, (Arm(), Arm("penalty")), sample="q", sampling=sampling)
+    one = Rollout(0, request, Traits(words, frozenset([wordy.END]), 99))
     one.push(*words.encode("x"))
     other = one.fork([1])
     for rollout, word in ((one, "y"), (other, "z")):
@@ -173,7 +172,7 @@ def test_forked_arms_go_their_own_ways_and_draw_the_same_numbers():
 
 
 def test_the_random_control_is_one_seeded_direction_of_the_same_length():
-    policy, again = (Policy(Arm("random", "paper"), wordy.bank()) for _ in range(2))
+    policy, again = (Policy(Arm("paper", "random"), wordy.bank()) for _ in range(2))
     offsets = policy.patch(0, "sample", 1).offsets
     np.testing.assert_allclose(np.linalg.norm(offsets, axis=1), 0.1, rtol=1e-6)
     assert (offsets[0] == offsets[1]).all()
@@ -185,5 +184,6 @@ def test_the_random_control_is_one_seeded_direction_of_the_same_length():
 def test_a_bank_with_no_safe_alpha_steers_only_with_one_given():
     bank = wordy.bank(recipes={"paper": replace(wordy.bank().recipes["paper"], alpha=None)})
     with pytest.raises(Unsupported, match="no safe alpha"):
-        Policy(Arm("sophia", "paper"), bank)
-    assert [Policy(arm, bank).alpha for arm in (Arm("sophia", "paper", 0.2), Arm("cut", "paper"))] == [0.2, None]
+        Policy(Arm("paper"), bank)
+    arms = Arm("paper", settings={"alpha": 0.2}), Arm("paper", "cut")
+    assert [Policy(arm, bank).stored.settings.get("alpha") for arm in arms] == [0.2, None]

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from stored import holds
 
 from sophia_eval.bank.store import Bank
 from sophia_eval.errors import SophiaError
-from sophia_eval.store import files
 from sophia_eval.store.records import Scores
 from sophia_eval.store.runs import Run
 from sophia_eval.store.traces import TraceSet
@@ -26,13 +26,12 @@ def stored(*parts):
     return json.loads(OLD.joinpath(*parts).read_bytes())
 
 
-def holds(new, old):
-    """Whether every stored value is there, under its name."""
-    if isinstance(old, dict):
-        return all(holds(new[key], value) for key, value in old.items() if key not in ("format", "hash"))
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds, new, old))
-    return new == old
+def renamed(run, recipe):
+    """With its arms under today's names."""
+    own = {"sophia": recipe} | {name: f"{recipe}/{name}" for name in ("random", "negative", "cut")}
+    for kind, names in (("answers", own), ("replays", own | {"greedy": f"{recipe}/greedy"})):
+        run[kind] = [row | {"condition": names.get(row["condition"], row["condition"])} for row in run[kind]]
+    return run
 
 
 def test_traces():
@@ -79,20 +78,33 @@ def test_a_bank():
 @pytest.mark.parametrize("recipe", ["paper", "finish"])
 def test_a_run_opens_and_its_bank_gives_the_same_responses_again(cli, tmp_path, recipe):
     old = Run.load(OLD / f"run-{recipe}")
-    assert holds(asdict(old), stored(f"run-{recipe}", "results.json"))
+    kept = renamed(stored(f"run-{recipe}", "results.json"), recipe)
+    assert holds(asdict(old), {name: kept[name] for name in ("answers", "replays", "environment")})
+    settings, arm = kept["settings"], old.arms[recipe]
+    assert holds(asdict(old.setup), {name: settings[name] for name in ("dtype", "dataset", "questions", "max_tokens")})
+    assert (arm.settings["alpha"], arm.bank, arm.prefixes) == (
+        settings["alpha"],
+        settings["bank"],
+        settings["prefixes"],
+    )
     arguments = ["--dataset", "starter", "--limit", 3, "--alpha", 0.3, "--baselines", "cut", "penalty", "nowait"]
     assert cli("run", *MODELS, "--bank", OLD / "bank", "--recipe", recipe, *arguments, "--out", tmp_path).code == 0
     new = Run.load(tmp_path)
     # The paper's push now starts before the marker, so its steered responses are not the old ones.
-    same = {"greedy", "cut", "penalty", "nowait"} | ({"random", "negative", "sophia"} if recipe == "finish" else set())
-    expected = [each for each in stored(f"run-{recipe}", "results.json")["answers"] if each["condition"] in same]
+    # And nowait now has all of its authors' words.
+    same = {"greedy", f"{recipe}/cut", "penalty", "finish", "finish/random", "finish/negative"}
+    expected = [each for each in kept["answers"] if each["condition"] in same]
     for each in expected:  # the embedder now reads only what a gate can use
-        steps, gated = each["generation"]["steps"], each["condition"] not in ("penalty", "nowait")
+        steps, gated = each["generation"]["steps"], each["condition"] != "penalty"
         for step in steps[-1:] if gated else steps:
             step["state"] = None
-    assert holds([asdict(each) for each in new.answers if each.condition in same], expected)
+        for step in steps:  # and a step now counts as steered only if tokens of its own were pushed
+            del step["steered"]
+    found = {(each.condition, each.index): asdict(each) for each in new.answers}
+    assert holds([found[each["condition"], each["index"]] for each in expected], expected)
     if recipe == "finish":
-        assert [replace(each, reached=None, doubts=None, tokens=None) for each in new.replays] == list(old.replays)
+        steps = (replace(each, reached=None, doubts=None, tokens=None, key="") for each in new.replays)
+        assert set(steps) == set(old.replays)
     assert cli("check", tmp_path, "--baseline", OLD / f"run-{recipe}").code == 3  # comparable, though small
 
 
@@ -103,8 +115,9 @@ def test_a_bank_refuses_another_model(cli, tmp_path):
 
 def test_a_record_and_the_columns_of_its_report(cli):
     record, run = Scores.load(OLD / "record"), Scores.load(OLD / "run-paper")
-    assert (record.settings, record.replays, record.hash) == (
-        run.settings,
+    assert (record.setup, record.arms, record.replays, record.hash) == (
+        run.setup,
+        run.arms,
         run.replays,
         stored("record", "record.json")["hash"],
     )
@@ -119,7 +132,7 @@ def test_a_record_and_the_columns_of_its_report(cli):
     old = (OLD / "report.csv").read_text()
     new = cli("report", OLD / "run-paper", OLD / "run-finish", "--format", "csv").out
     assert new.startswith(old.partition("\n")[0])
-    old_columns = set(old.partition("\n")[0].split(",")) - {"low", "high", "value"}
+    old_columns = set(old.partition("\n")[0].split(",")) - {"low", "high", "value", "recipe"}
     assert values(old) <= values(new)
 
 
@@ -128,11 +141,3 @@ def test_an_edited_record_is_still_noticed(tmp_path):
     (record / "answers.csv").write_text((record / "answers.csv").read_text().replace(",0,0,", ",1,0,", 1))
     with pytest.raises(SophiaError, match="do not match its hash"):
         Scores.load(record)
-
-
-def test_a_file_without_todays_newest_field_is_not_damaged(tmp_path):
-    Run.load(OLD / "run-paper").save(tmp_path)
-    content = json.loads((tmp_path / "results.json").read_bytes())
-    del content["format"], content["hash"], content["settings"]["arms"]
-    files.write_json(tmp_path / "results.json", {"format": 2, **files.hashed(content)})
-    assert Run.load(tmp_path) == Run.load(OLD / "run-paper")

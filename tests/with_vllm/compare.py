@@ -19,8 +19,7 @@ from sophia_eval.engine.backend import Document
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.load import LoadOptions
 from sophia_eval.problems.benchmark import find_benchmark
-from sophia_eval.steering.arms import Arm, Sampling
-from sophia_eval.steering.conditions import CONDITIONS
+from sophia_eval.steering.arms import CONDITIONS, Arm, Sampling
 from sophia_eval.steering.request import Request
 
 # vLLM's attention on a CPU takes no head smaller than 32.
@@ -51,9 +50,9 @@ def tiny_requests(generator, embedder, thorough):
         "gguf": Fitted(1.0, {"gguf": rng.standard_normal((2, tiny.WIDTH))}),
     }
     bank = replace(bank, recipes=bank.recipes | others)
-    arms = [Arm(condition, recipe) for recipe in (bank.recipes if thorough else ["finish"]) for condition in CONDITIONS]
+    arms = [Arm(recipe, condition) for recipe in (bank.recipes if thorough else ["finish"]) for condition in CONDITIONS]
     if thorough:
-        arms += [Arm("cut", "paper"), Arm("nowait"), Arm("budget", setting=30), Arm("deer"), Arm("deer", setting=0.05)]
+        arms += [Arm("paper", "cut"), Arm("nowait"), Arm.parse("budget:30"), Arm("deer"), Arm.parse("deer:0.05")]
         arms += [Arm("sophia", "paper", sampling=Sampling(0.8, top_p=0.9, repetition_penalty=1.1))]
     chat = generator.model.tokenizer.chat
     return [Request(chat(each), 90 if thorough else 50, tuple(arms), bank, each, each) for each in QUESTIONS]
@@ -61,7 +60,7 @@ def tiny_requests(generator, embedder, thorough):
 
 def real_requests(generator):
     bank = Shelf(None, generator.model.name)["starter"]
-    arms = tuple(Arm(condition, "finish") for condition in CONDITIONS)
+    arms = tuple(Arm("finish", condition) for condition in CONDITIONS)
     problems = find_benchmark("starter").problems("test")[:2]
     return [generator.request("starter", each.question, 160, arms, bank) for each in problems]
 

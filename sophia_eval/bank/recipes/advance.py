@@ -9,10 +9,11 @@ import numpy as np
 from sophia_eval.bank import health, moves
 from sophia_eval.bank.calibration import Replay
 from sophia_eval.bank.moves import Moves, Sides, evenly
-from sophia_eval.bank.recipes.base import Signal, Unsupported
+from sophia_eval.bank.recipes.base import Unsupported
 from sophia_eval.bank.recipes.paper import Recipe, contrast, crosses, difference, step_features
 from sophia_eval.bank.splits import Observed, Splits, sound
 from sophia_eval.bank.store import Fitted
+from sophia_eval.method import Signal
 from sophia_eval.reasoning.states import Array, States, unit
 
 _SOON = 100  # tokens: a right ending that lies this far ahead is worth 1/e of one that comes at once
@@ -46,6 +47,7 @@ class Advance(Recipe):
     """
 
     name = "advance"
+    about = "Our version of Sophia: in a self-loop, it pushes towards the states from which traces soon end rightly."
     signals = (Signal.PROBE,)
     prefix = "advance."
 

@@ -1,97 +1,43 @@
 """What every recipe is: the signals that it reads, how it is fitted, when its gate fires, and what it does then."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import Enum
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BeforeValidator, NonNegativeInt
 
 from sophia_eval.bank import calibration, health
 from sophia_eval.bank.calibration import Replay
+from sophia_eval.bank.presets import parse_layers
 from sophia_eval.bank.splits import Observed, Splits
-from sophia_eval.bank.store import Bank, Fitted, Reading
+from sophia_eval.bank.store import Bank, Fitted
 from sophia_eval.errors import SophiaError
+from sophia_eval.method import Action, History, Method, Signal
 from sophia_eval.reasoning.generation import Step
 from sophia_eval.reasoning.states import Array
-from sophia_eval.reasoning.transcript import Piece
 
 
 class Unsupported(SophiaError):
     """The traces, or a bank, do not have what a recipe needs."""
 
 
-class Signal(Enum):
-    """A vector that the engine makes for a recipe while the model decodes."""
-
-    FEATURE = "feature"  # of each step that closes: Eq. 4, by the embedder
-    PROBE = "probe"  # of each piece: the target's mean unit residual, just below the patched layers
+def _as_layers(value: Any) -> Any:
+    return parse_layers(value) if isinstance(value, str | int) else value
 
 
-@dataclass
-class History:
-    """What a gate may look at. It is asked when a step closes, and after each piece of a long step."""
-
-    states: list[int] = field(default_factory=list)  # of the closed steps, for a recipe that reads states
-    scores: list[float] = field(default_factory=list)  # of the pieces, for a recipe that scores them
-    overran: bool = False  # the last piece collapsed, or took its step past the cap
-    pieces: list[Piece] = field(default_factory=list)
-    memory: list[Any] = field(default_factory=list)  # for `read` to append to. A gate must not need it
-
-    @property
-    def state(self) -> int | None:
-        return self.states[-1] if self.states else None
-
-    def add(self, piece: Piece, reading: Reading) -> None:
-        self.states += [] if reading.state is None else [reading.state]
-        self.scores += [] if reading.score is None else [reading.score]
-        self.overran = piece.overran
-        self.pieces.append(piece)
-
-    def fork(self) -> "History":
-        return History(**{name: copy.copy(value) for name, value in vars(self).items()})
+def _as_number(value: Any) -> Any:
+    return str(value) if isinstance(value, bool) else value  # True is not 1.0
 
 
-@dataclass(frozen=True)
-class Action:
-    """What a gate does when it fires. Under the `greedy` condition it does nothing.
-
-    Args:
-        patch: Steer along `direction` until the gate is next asked. `random` and `negative` change only this.
-        ban: Words that may not be written until then, in any case and with any edge punctuation.
-        force: Text that is written next, as if by the model. Its tokens count.
-        answer_within: End the reasoning with the last piece: drop what follows it, close any thinking, write `force`,
-            and let the model finish that line in at most this many tokens. The dropped tokens count too.
-        stop: End the response here.
-        close: End the thinking with the last piece, as above, but let the model answer at any length.
-        only_at: Patch just the tokens whose text holds this.
-        whole_step: Take back the marker that has just been written, so that the patch also chooses how the step opens.
-            The tokens that are taken back count.
-
-    Example:
-        >>> nudge = Action(patch=False, force=" I should now give my answer.")
-    """
-
-    patch: bool = True
-    ban: tuple[str, ...] = ()
-    force: str = ""
-    answer_within: int | None = None
-    stop: bool = False
-    close: bool = False
-    only_at: str = ""
-    whole_step: bool = False
-
-
-class BaseRecipe(ABC):
-    """A whole method. Subclass it in a file of your own, and name it as `module:Class` to `build` and to `run`.
+class BaseRecipe(Method, ABC):
+    """A method that is fitted to traces, and steers. Name yours as `module:Class` to `build` and to `run`.
 
     `build` calls `fit`, and stores what it returns under the recipe's `name`. A subclass that overrides neither `fit`
     nor `read` uses what its parent has fitted, so it needs no new bank.
 
     Args:
         bank: The bank that holds what `fit` returned. That is `self.fitted`.
-        target: The state to aim for, where the recipe `aims`.
-        min_dwell: Steps in one state before the paper's gate fires.
+        settings: Values for the fields of `Settings`.
 
     Example:
         >>> class Impatient(BaseRecipe):
@@ -108,27 +54,27 @@ class BaseRecipe(ABC):
         ...         return Action(patch=False, force="\\\\boxed{", answer_within=16)
     """
 
-    name: ClassVar[str]
-    version: ClassVar[int] = 1  # of a built-in one. It rises with any change to what the method does
-    signals: ClassVar[tuple[Signal, ...]] = ()
-    aims: ClassVar[bool] = False
+    class Settings(Method.Settings):
+        alpha: Annotated[float, BeforeValidator(_as_number)] | None = None  # the strength. By default, the bank's
+        layers: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_as_layers)] | None = None
+        seed: int | None = None  # of the random control
+
+    name = ""
     goal: ClassVar[str] = "that closes and repeats no earlier one"  # finishes the sentence "A hit is a next step"
-    starts_open: ClassVar[bool] = False  # it acts from the first token on, and not only from the first piece's end
     relative: ClassVar[bool] = True  # Eq. 9. If not, alpha times the direction is added as it is
 
-    def __init__(self, bank: Bank, target: int | None = None, min_dwell: int = 2) -> None:
-        if type(min_dwell) is not int or min_dwell < 1:
-            raise SophiaError(f"min_dwell is {min_dwell!r}: give a whole number of steps, 1 or more")
-        if (target is None) == self.aims:
-            raise SophiaError("recipe goto needs a target state, and no other recipe takes one: give both or neither")
+    def __init__(self, bank: Bank, **settings: Any) -> None:
+        super().__init__(**settings)
         owner = self.fitted_by().name
         if owner not in bank.recipes:
             why = bank.unsupported.get(owner, "it was built without it: name it to `build --recipe`")
             raise Unsupported(f"the bank has nothing for recipe {self.name}, because {why}")
         self.bank = bank
         self.fitted = bank.recipes[owner]
-        self.target = target
-        self.min_dwell = min_dwell
+
+    def on(self, bank: Bank) -> Self:
+        """The same recipe and settings, with another bank."""
+        return type(self)(bank, **self.settings.model_dump())
 
     @classmethod
     def fitted_by(cls) -> type["BaseRecipe"]:
@@ -177,19 +123,9 @@ class BaseRecipe(ABC):
         """Where the gate may fire: None alone, for a recipe without states."""
         return self.states or (None,)
 
-    def read(self, piece: Piece, step: str, signals: Mapping[Signal, Array], memory: list[Any]) -> Reading:
-        """Reduce a piece to what the gate needs. A bank keeps these, so that any gate can be replayed without a model.
-
-        `step` is the text of the step that the piece closes, or empty. `memory` starts empty for each response.
-        """
-        return Reading()
-
     @abstractmethod
     def fires(self, history: History, open: bool) -> bool:
-        """Whether to act on what comes next. `open` is the last answer. It must depend on its arguments alone."""
-
-    def act(self, history: History) -> Action:
-        return Action()
+        """The gate. A bank keeps what `read` gave for its traces, so that a gate can be replayed without a model."""
 
     def direction(self, state: int | None) -> Array | None:
         """[layer, width] over the bank's layers, at any scale. With None, a gate that would patch stays shut."""
@@ -215,13 +151,12 @@ class BaseRecipe(ABC):
         return not step.repeat
 
     def decide(self, history: History, open: bool) -> Action | None:
-        """The gate as the controller and the choice of prefixes both use it."""
-        action = self.act(history) if self.fires(history, open) else None
+        action = super().decide(history, open)
         return None if action and action.patch and self.direction(history.state) is None else action
 
     def require_vector(self) -> None:
         if all(self.direction(state) is None for state in self.possible_states):
-            aim = "" if self.target is None else f" with target {self.target}"
+            aim = f":{getattr(self.settings, self.main_setting)}" if self.main_setting else ""
             raise Unsupported(
                 f"the bank supports no vector for recipe {self.name}{aim}: choose another, or build from more traces"
             )

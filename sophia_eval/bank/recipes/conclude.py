@@ -8,9 +8,10 @@ import numpy as np
 
 from sophia_eval.bank import calibration
 from sophia_eval.bank.calibration import Replay
-from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Signal, Unsupported
+from sophia_eval.bank.recipes.base import BaseRecipe, Unsupported
 from sophia_eval.bank.splits import Observed, Splits
-from sophia_eval.bank.store import Fitted, Reading
+from sophia_eval.bank.store import Fitted
+from sophia_eval.method import Action, History, Reading, Signal
 from sophia_eval.reasoning.generation import Step
 from sophia_eval.reasoning.states import Array, Scale
 from sophia_eval.reasoning.transcript import Piece
@@ -63,6 +64,7 @@ class Conclude(BaseRecipe):
     """It also closes thinking that has overrun, so that no response is lost to the push. It needs no embedder."""
 
     name = "conclude"
+    about = "It pushes later thinking towards a conclusion, and closes it once a probe finds the answer settled."
     signals = (Signal.PROBE,)
     goal = "with which the model itself ends its reasoning"
 
@@ -79,8 +81,7 @@ class Conclude(BaseRecipe):
         if len(right) >= _SUPPORT and (probe := fit_probe([trace for trace in ended if trace.correct])):
             settings = {"bias": probe[1], "threshold": lowest_threshold(right, *probe)}
             fitted = replace(fitted, arrays={"settled": probe[0]}, settings=settings)
-        given = traces.options.get("conclude_alpha")
-        chosen = calibration.strongest_safe(replay, fitted, LADDER) if given is None else {"alpha": given}
+        chosen = calibration.strongest_safe(replay, fitted, LADDER)
         return replace(fitted, alpha=chosen["alpha"], summary={"traces": len(ended), "calibration": chosen})
 
     @classmethod

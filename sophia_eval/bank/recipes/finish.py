@@ -9,11 +9,12 @@ import numpy as np
 from sophia_eval.bank import calibration
 from sophia_eval.bank.calibration import Replay
 from sophia_eval.bank.moves import Pool
-from sophia_eval.bank.recipes.base import BaseRecipe, History, Signal, Unsupported
+from sophia_eval.bank.recipes.base import BaseRecipe, Unsupported
 from sophia_eval.bank.recipes.paper import contrast
 from sophia_eval.bank.splits import ENOUGH_CORRECT, Observed, Splits, sound
-from sophia_eval.bank.store import Bank, Fitted, Reading
+from sophia_eval.bank.store import Bank, Fitted
 from sophia_eval.errors import SophiaError
+from sophia_eval.method import History, Reading, Signal
 from sophia_eval.reasoning.states import Array, Scale, unit
 from sophia_eval.reasoning.transcript import Piece
 
@@ -76,10 +77,11 @@ class Finish(BaseRecipe):
     """Steering goes on for as long as no step overruns. It needs no embedder."""
 
     name = "finish"
+    about = "Once a step repeats an earlier one, it pushes the model towards concluding."
     signals = (Signal.PROBE,)
 
-    def __init__(self, bank: Bank, target: int | None = None, min_dwell: int = 2) -> None:
-        super().__init__(bank, target, min_dwell)
+    def __init__(self, bank: Bank, **settings: Any) -> None:
+        super().__init__(bank, **settings)
         try:
             self._scale = Scale(self.fitted.arrays["probe.mean"], self.fitted.arrays["probe.std"])
             self.threshold = float(self.fitted.settings["threshold"])
@@ -115,8 +117,7 @@ class Finish(BaseRecipe):
         }
         arrays = {"probe.mean": scale.mean, "probe.std": scale.std}
         fitted = Fitted(None, {"finish": contrast(concluding, going_on)}, arrays, {"threshold": threshold})
-        given = traces.options.get("finish_alpha")
-        chosen = calibration.gentlest_that_ends(replay, fitted, LADDER) if given is None else {"alpha": given}
+        chosen = calibration.gentlest_that_ends(replay, fitted, LADDER)
         return replace(fitted, alpha=chosen["alpha"], summary=summary | {"calibration": chosen})
 
     @classmethod

@@ -1,14 +1,16 @@
 """`gguf`: somebody else's control vector, added to all of the reasoning as llama.cpp adds it."""
 
 from sophia_eval.bank.calibration import Replay
-from sophia_eval.bank.recipes.base import BaseRecipe, History, Unsupported
+from sophia_eval.bank.recipes.base import BaseRecipe, Unsupported
 from sophia_eval.bank.splits import Splits
 from sophia_eval.bank.store import Fitted
+from sophia_eval.method import History
 from sophia_eval.reasoning.states import Array
 
 
 class ControlVector(BaseRecipe):
     name = "gguf"
+    about = "A control vector from a GGUF file, added to all of the reasoning."
     starts_open = True
     relative = False
 

@@ -6,15 +6,17 @@ from itertools import permutations
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
 from tabulate import tabulate
 
 from sophia_eval.bank import calibration, health, moves
 from sophia_eval.bank.calibration import Replay
 from sophia_eval.bank.moves import Move, Moves, Pool, Sides, evenly
-from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Signal, Unsupported
+from sophia_eval.bank.recipes.base import BaseRecipe, Unsupported
 from sophia_eval.bank.splits import Observed, Splits
-from sophia_eval.bank.store import Bank, Fitted, Reading
+from sophia_eval.bank.store import Bank, Fitted
 from sophia_eval.errors import SophiaError
+from sophia_eval.method import Action, History, Reading, Signal
 from sophia_eval.reasoning.generation import Step
 from sophia_eval.reasoning.states import Array, Scale, States
 from sophia_eval.reasoning.transcript import Piece
@@ -86,8 +88,7 @@ class Recipe(BaseRecipe):
 
     Args:
         bank: A bank that was built with the recipe `paper`, as all are by default.
-        target: For `goto`, the state to aim for.
-        min_dwell: Steps in one state before the gate fires.
+        settings: Values for the fields of `Settings`.
 
     Example:
         >>> class Late(Recipe):
@@ -97,14 +98,20 @@ class Recipe(BaseRecipe):
         ...         return len(history.states) > 10 and super().fires(history, open)
     """
 
+    class Settings(BaseRecipe.Settings):
+        min_dwell: PositiveInt = 2  # steps in one state before the gate fires
+
     name = "paper"
+    about = "Sophia as published: after two steps in one state, it pushes the next along that state's exit vector."
+    paper = "Can We Break LLMs Out of Self-Loops? Fine-Grained Reasoning Control with Activation Steering"
+    version = 2
     signals: ClassVar[tuple[Signal, ...]] = (Signal.FEATURE,)
     goal = "that closes in another state"
 
     prefix: ClassVar[str] = ""  # before the names of its arrays, which must be unique in a bank
 
-    def __init__(self, bank: Bank, target: int | None = None, min_dwell: int = 2) -> None:
-        super().__init__(bank, target, min_dwell)
+    def __init__(self, bank: Bank, **settings: Any) -> None:
+        super().__init__(bank, **settings)
         self.clusters = self.states_in(self.fitted)
         self.require_vector()
 
@@ -176,8 +183,7 @@ class Recipe(BaseRecipe):
         found = {state: fitted.vectors.get(f"{cls.prefix}exit.{state}") for state in range(count)}
         if not (exits := {state: vector for state, vector in found.items() if vector is not None}):
             raise Unsupported("no state has both a crosser and a stayer: collect more or longer traces")
-        given = traces.options.get("alpha")
-        chosen = calibration.strongest_safe(replay, fitted, LADDER) if given is None else {"alpha": given}
+        chosen = calibration.strongest_safe(replay, fitted, LADDER)
         summary = health.state_summary(paths, count, exits) | {"vectors": support, "calibration": chosen}
         return replace(fitted, alpha=chosen["alpha"], summary=summary)
 
@@ -216,7 +222,7 @@ class Recipe(BaseRecipe):
         return Reading() if feature is None else Reading(state=self.clusters.assign(feature[None])[0])
 
     def fires(self, history: History, open: bool) -> bool:
-        return not history.overran and self_loop(history.states, self.min_dwell)
+        return not history.overran and self_loop(history.states, self.settings.min_dwell)
 
     def act(self, history: History) -> Action:
         return Action(whole_step=True)
@@ -246,6 +252,7 @@ class Global(Recipe):
     """The paper's gate with one vector for all states: the state-agnostic ablation."""
 
     name = "global"
+    about = "The paper's gate, with one vector for all states."
 
     def direction(self, state: int | None) -> Array | None:
         return self.fitted.vectors.get("global")
@@ -254,12 +261,16 @@ class Global(Recipe):
 class Goto(Recipe):
     """The paper's gate, pushing from the current state towards a chosen one, by vectors read at a step's last token."""
 
+    class Settings(Recipe.Settings):
+        target: NonNegativeInt  # the state to aim for
+
     name = "goto"
-    aims = True
+    about = "The paper's gate, with a push towards one chosen state."
+    main_setting = "target"
     goal = "that closes in the target state"
 
     def direction(self, state: int | None) -> Array | None:
-        return self.fitted.vectors.get(f"goto.{state}.{self.target}")
+        return self.fitted.vectors.get(f"goto.{state}.{self.settings.target}")
 
     def hit(self, state: int | None, step: Step) -> bool:
-        return step.state == self.target
+        return step.state == self.settings.target

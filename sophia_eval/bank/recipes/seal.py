@@ -8,10 +8,11 @@ import numpy as np
 from sophia_eval.bank import calibration
 from sophia_eval.bank.calibration import Replay
 from sophia_eval.bank.moves import Pool
-from sophia_eval.bank.recipes.base import Action, BaseRecipe, History, Unsupported
+from sophia_eval.bank.recipes.base import BaseRecipe, Unsupported
 from sophia_eval.bank.recipes.paper import contrast
 from sophia_eval.bank.splits import Splits
 from sophia_eval.bank.store import Fitted
+from sophia_eval.method import Action, History
 from sophia_eval.reasoning.generation import Step
 from sophia_eval.reasoning.states import Array
 from sophia_eval.reasoning.steps import PARAGRAPH_BREAK
@@ -34,6 +35,9 @@ class Seal(BaseRecipe):
     """It has no gate, and adds its vector unscaled, at one layer."""
 
     name = "seal"
+    about = "SEAL adds a vector at each break between paragraphs, which favours execution over reflection."
+    paper = "Chen et al., 2025, SEAL, arXiv:2504.07986"
+    version = 2
     starts_open = True
     relative = False
     goal = "with which the model itself ends its reasoning"
@@ -52,8 +56,7 @@ class Seal(BaseRecipe):
             )
         layer = min(traces.layers, key=lambda layer: abs(layer + 1 - _DEPTH * traces.depth))
         fitted = Fitted(None, {"seal": contrast(pools[True], pools[False])}, settings={"layer": layer})
-        given = traces.options.get("seal_alpha")
-        chosen = calibration.shortest_safe(replay, fitted, LADDER) if given is None else {"alpha": given}
+        chosen = calibration.shortest_safe(replay, fitted, LADDER)
         return replace(fitted, alpha=chosen["alpha"], summary=counts | {"calibration": chosen})
 
     @property

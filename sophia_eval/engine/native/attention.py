@@ -4,78 +4,20 @@ transformers calls `attend` from the model's own attention modules, through its 
 """
 
 import math
-from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from sophia_eval.engine.native import fused
-from sophia_eval.engine.native.lanes import as_array
-from sophia_eval.engine.native.pages import PAGE, LayerShape, Pool, pages_for
+from sophia_eval.engine.native.pages import PAGE, LayerShape, Pool, Span, pages_for
 
 NAME = "sophia_paged"
 _SHORT_SPAN = 64  # tokens. Past this, it pays to gather a copy of the cache
 _GATHERED_TOKENS = 2**17
-
-
-@dataclass(frozen=True)
-class Span:
-    """Positions [start, end) of a sequence whose cache lies in `pages`."""
-
-    pages: list[int]
-    start: int
-    end: int
-
-    def first_page(self, window: int | None) -> int:
-        return 0 if window is None else max(self.start - window + 1, 0) // PAGE
-
-
-class _InPlace:
-    """Attention on a CPU in float32, token by token, which reads the pages where they lie."""
-
-    def __init__(self, spans: list[Span], layer: LayerShape) -> None:
-        starts = accumulate((len(span.pages) for span in spans), initial=0)
-        self.pages = torch.from_numpy(np.array([page for span in spans for page in span.pages]))
-        self.places = torch.tensor(
-            [
-                (start, max(at + 1 - (layer.window or at + 1), 0), at)
-                for span, start in zip(spans, starts, strict=False)
-                for at in range(span.start, span.end)
-            ]
-        )
-        self.size = layer.value_size
-        fused.use_torch_threads()
-
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        return torch.ops.sophia.attend(query, keys, values, self.pages, self.places, scale, self.size)
-
-
-# As an operator of torch's, the loop can stand inside a compiled graph.
-torch.library.define(
-    "sophia::attend",
-    "(Tensor query, Tensor keys, Tensor values, Tensor pages, Tensor places, float scale, SymInt size) -> Tensor",
-)
-
-
-@torch.library.register_fake("sophia::attend")
-def _room_for_output(query: Tensor, *others: Any) -> Tensor:
-    return query.new_empty(*query.shape[:2], others[-1])
-
-
-def _attend_in_place(
-    query: Tensor, keys: Tensor, values: Tensor, pages: Tensor, places: Tensor, scale: float, size: int
-) -> Tensor:
-    out = _room_for_output(query, size)
-    fused.attend(*map(as_array, (query.contiguous(), keys, values)), pages.numpy(), places.numpy(), scale, out.numpy())
-    return out
-
-
-torch.library.impl("sophia::attend", "cpu", _attend_in_place)
 
 
 class _Decoding:
@@ -145,11 +87,15 @@ class _Plan:
         # Under int8 a token must get the same bits whether it is decoded, or read with any others.
         longest = (math.inf if layer.quantized else _SHORT_SPAN) if in_place else 1
         short = list(takewhile(lambda span: span.end - span.start <= longest, spans))
-        self.parts: list[_InPlace | _Decoding | _Prefilling] = []
-        self.sizes: list[int] = []
-        for some in filter(None, [short] if in_place else _gathered_together(short)):
-            self.parts.append((_InPlace if in_place else _Decoding)(some, layer))
-            self.sizes.append(sum(span.end - span.start for span in some))
+        groups = [short] * bool(short) if in_place else _gathered_together(short)
+        self.parts: list[Callable[[Tensor, Tensor, Tensor, float], Tensor]]
+        if in_place:
+            from sophia_eval.engine.native.cpu.attention import InPlace
+
+            self.parts = [InPlace(some, layer) for some in groups]
+        else:
+            self.parts = [_Decoding(some, layer) for some in groups]
+        self.sizes = [sum(span.end - span.start for span in some) for some in groups]
         self.parts += [_Prefilling(span, layer) for span in spans[len(short) :]]
         self.sizes += [span.end - span.start for span in spans[len(short) :]]
 
@@ -175,20 +121,17 @@ class Pass:
         self._layers = [(plans[layer], layer.source is None, *pool.layers[at]) for at, layer in enumerate(layers)]
         self._calls = 0
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **_: Any) -> Tensor:
-        plan, stores, keys, values = self._layers[self._calls]
+    def next_layer(self) -> tuple[_Plan, bool, Tensor, Tensor]:
+        """Its plan, whether it stores keys and values of its own, and the pool's keys and values for it."""
         self._calls += 1
+        return self._layers[self._calls - 1]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **_: Any) -> Tensor:
+        plan, stores, keys, values = self.next_layer()
         if stores:
             keys[plan.page, :, :, plan.slot] = key[0].transpose(0, 1).to(keys.dtype)
             values[plan.page, :, plan.slot, : value.shape[3]] = value[0].transpose(0, 1).to(values.dtype)
         return plan.attend(query[0].transpose(0, 1), keys, values, scale)[None]
-
-    def attend_joined(self, heads: Tensor, scale: float) -> Tensor:
-        """For a fused block, whose `heads` [token, head, size] are its queries, keys and values side by side."""
-        plan, _, keys, values = self._layers[self._calls]
-        self._calls += 1
-        fused.remember(heads.numpy(), as_array(keys), as_array(values), plan.page.numpy(), plan.slot.numpy())
-        return plan.attend(heads[:, : -2 * keys.shape[1]], keys, values, scale)
 
 
 class Survey:

@@ -20,7 +20,7 @@ from sophia_eval.engine.native.sequence import Sequence
 from sophia_eval.engine.pooling import SpanPooler
 from sophia_eval.engine.sampling import Ask, Chosen, choose
 from sophia_eval.reasoning.states import Array
-from sophia_eval.steering.controller import Patch
+from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Pooled
 
 # Past these, linear layers get no faster. Free memory and the rows' real lengths decide how many of them run.

@@ -11,7 +11,7 @@ import torch
 
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.native import attention
-from sophia_eval.engine.native.pages import PAGE, LayerShape, Pool, pages_for, pages_that_fit
+from sophia_eval.engine.native.pages import PAGE, LayerShape, Pool, Span, pages_for, pages_that_fit
 from sophia_eval.engine.native.residual import Residuals
 from sophia_eval.engine.native.sequence import Passed, Sequence
 from sophia_eval.errors import SophiaError
@@ -90,7 +90,7 @@ class Paged:
         work = self._schedule(sequences)
         drafted = {each: self._take_draft(each) if count == each.unread else 0 for each, count in work}
         work = sorted(((each, count + drafted[each]) for each, count in work), key=lambda job: job[1])
-        spans = [attention.Span(each.memory, each.cached, each.cached + count) for each, count in work]
+        spans = [Span(each.memory, each.cached, each.cached + count) for each, count in work]
         places = [(each, at) for each, count in work for at in range(each.cached, each.cached + count)]
         device = self._model.device
         inputs = {

@@ -11,9 +11,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from sophia_eval.engine.native.lanes import CACHE_LINE, LANES
-
-PAGE = LANES  # tokens
+PAGE = 64  # tokens
+CACHE_LINE = 64  # bytes
 
 
 def pages_for(tokens: int) -> int:
@@ -58,12 +57,24 @@ class LayerShape:
 
     @property
     def value_room(self) -> int:
-        """The CPU's attention reads values in whole vectors."""
-        return -(-self.value_size // LANES) * LANES if self.device.type == "cpu" else self.value_size
+        """The CPU's attention reads values in whole vectors, which are as long as a page."""
+        return pages_for(self.value_size) * PAGE if self.device.type == "cpu" else self.value_size
 
     @property
     def bytes_a_token(self) -> int:
         return self.heads * (self.key_size + self.value_room) * self.stored.itemsize if self.source is None else 0
+
+
+@dataclass(frozen=True)
+class Span:
+    """Positions [start, end) of a sequence whose cache lies in `pages`."""
+
+    pages: list[int]
+    start: int
+    end: int
+
+    def first_page(self, window: int | None) -> int:
+        return 0 if window is None else max(self.start - window + 1, 0) // PAGE
 
 
 def pages_that_fit(layers: list[LayerShape], share: float) -> int:

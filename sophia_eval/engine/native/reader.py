@@ -27,7 +27,7 @@ class RunningText:
         self.offset = -len(head)  # from a position in the sequence to one in the pieces
         self._window = window
         self._queued: list[list[int]] = []  # the tokens of windows not yet begun
-        self._length = 0
+        self.length = 0
         self.pieces = 0
 
     def add(self, tokens: list[int]) -> None:
@@ -35,9 +35,9 @@ class RunningText:
         add_to_windows(windows, self.head, tokens, self._window)
         self.windows += len(windows) - 1 - len(self._queued)
         self._queued = windows[1:]
-        self._length += len(tokens)
+        self.length += len(tokens)
         self.pieces += 1
-        self.pooler.cut(self._length)
+        self.pooler.cut(self.length)
 
     def has_unread(self, session: Session) -> bool:
         """Moves to the next window when this one is read."""

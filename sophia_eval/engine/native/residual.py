@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.patching import Stage, Staged, push
-from sophia_eval.steering.controller import Patch
+from sophia_eval.steering.policy import Patch
 
 
 class Residuals:

@@ -10,8 +10,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sophia_eval.engine.model import Model
-from sophia_eval.engine.native import linear
-from sophia_eval.engine.native.blocks import fused_blocks
 from sophia_eval.engine.native.paged import Paged, paged_attention, survey
 from sophia_eval.engine.native.pages import LayerShape
 from sophia_eval.engine.native.residual import Residuals
@@ -71,15 +69,18 @@ class Runner:
     def __init__(self, model: Model, compile: bool = False) -> None:
         self.model = model
         self._compiled = torch.compile(model.network, dynamic=True) if compile else None
-        self._twins = {} if compile else linear.packed_copies(model.network)
-        self._packed_at = model.version
+        self._faster = None
+        if model.device.type == "cpu" and not compile:
+            from sophia_eval.engine.native.cpu.blocks import FasterParts
+
+            self._faster = FasterParts(model)
         self._layers: list[LayerShape] | None = None
         try:
             with torch.inference_mode(), model.evaluating():
                 self._layers = survey(model)
             self._check()
         except Exception as reason:  # an unknown architecture can fail in any way
-            self._layers, self._twins = None, {}
+            self._layers, self._faster = None, None
             try:
                 self._check()
             except Exception as error:
@@ -107,13 +108,10 @@ class Runner:
     @contextmanager
     def session(self, residuals: Residuals, lengths: list[int], share: float, eager: bool = False) -> Iterator[Session]:
         """`lengths` are the most that may be cached at once, and `share` is the part of free memory to stay within."""
-        if self._twins and self._packed_at != self.model.version:
-            self._twins.clear()
-            self._twins, self._packed_at = linear.packed_copies(self.model.network), self.model.version
         with ExitStack() as scope:
             scope.enter_context(self.model.evaluating())
-            scope.enter_context(linear.lent(fused_blocks(self.model, self._twins) if self.on_own_loops else {}))
-            scope.enter_context(linear.lent(self._twins))
+            if self._faster:
+                scope.enter_context(self._faster.lent(fuse=self.on_own_loops))
             scope.enter_context(residuals.hooked())
             scope.enter_context(sdpa_kernel(_ATTENTION_KERNELS))
             if self._layers is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sophia_eval.steering.controller import Patch
+from sophia_eval.steering.policy import Patch
 
 
 @dataclass(eq=False)

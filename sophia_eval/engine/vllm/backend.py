@@ -16,7 +16,7 @@ from sophia_eval.engine.vllm.driver import Driver
 from sophia_eval.engine.vllm.start import start
 from sophia_eval.errors import SophiaError
 from sophia_eval.steering.arms import Sampling
-from sophia_eval.steering.controller import Patch
+from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Pooled
 from sophia_eval.steering.turn import Draw
 

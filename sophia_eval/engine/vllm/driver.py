@@ -10,7 +10,7 @@ from sophia_eval.engine.backend import Advance, Row
 from sophia_eval.engine.sampling import Ask, Chosen
 from sophia_eval.engine.vllm.start import greedy_without_end
 from sophia_eval.reasoning.states import Array
-from sophia_eval.steering.controller import Patch
+from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Pooled
 
 _NUMBERS = count()

@@ -10,7 +10,7 @@ from torch import Tensor
 from sophia_eval.engine.pooling import SpanPooler
 from sophia_eval.engine.sampling import Ask, Chosen, choose
 from sophia_eval.reasoning.states import Array
-from sophia_eval.steering.controller import Patch
+from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Pooled
 
 Layout = Sequence[tuple[str, int, int]]  # a pass, in its order: each request's id, first position and token count

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from sophia_eval.engine.native import blocks, linear
+from sophia_eval.engine.native.cpu import blocks, linear
 from sophia_eval.engine.native.residual import Residuals
 from sophia_eval.engine.native.runner import Runner
 from sophia_eval.engine.native.sequence import Sequence

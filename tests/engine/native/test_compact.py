@@ -13,13 +13,16 @@ from lm_eval.api.instance import Instance
 from sophia_eval.bank.presets import DEMO_MODEL
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.load import LoadOptions, load
-from sophia_eval.engine.native import kernels, paged
+from sophia_eval.engine.native import paged
+from sophia_eval.engine.native.cpu import kernels
 from sophia_eval.errors import SophiaError
 from sophia_eval.harness.model import SophiaLM
 from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.steering.request import Request
 
-needs_int8 = pytest.mark.skipif(not kernels.has_int8(), reason="int8 needs an x86 CPU")
+needs_int8 = pytest.mark.skipif(
+    torch.backends.quantized.engine not in ("x86", "fbgemm"), reason="int8 needs an x86 CPU"
+)
 TOKENS = torch.arange(40)[None]
 
 
@@ -48,7 +51,7 @@ def test_sixteen_bit_weights_of_any_size_give_float32s_product(count, dtype, siz
 def test_int8_bears_outliers_and_never_overflows(instructions):
     script = """
 import scipy.linalg, torch
-from sophia_eval.engine.native.kernels import int8
+from sophia_eval.engine.native.cpu.kernels import int8
 torch.manual_seed(0)
 weight, rows = torch.randn(64, 512), torch.randn(8, 512)
 rows[:, 5] *= 100
@@ -128,6 +131,7 @@ def test_one_bank_serves_int8_which_is_recorded(pipeline, cli, tmp_path):
     result = cli(*pipeline.evaluate, "--quantize", "int8", "--limit", 2, "--prefixes", 1, "--out", tmp_path)
     assert "Accuracy: local:model (int8)" in result.out
     assert (
-        "quantize: int8 against None" in cli(*pipeline.evaluate, "--limit", 2, "--prefixes", 1, "--out", tmp_path).error
+        "quantize: 'int8' against none"
+        in cli(*pipeline.evaluate, "--limit", 2, "--prefixes", 1, "--out", tmp_path).error
     )
     assert SophiaLM(**pipeline.arguments, quantize="int8").get_model_info()["sophia"]["quantize"] == "int8"

@@ -17,8 +17,7 @@ from sophia_eval.engine.native import paged
 from sophia_eval.engine.native.reader import open_reader
 from sophia_eval.errors import SophiaError
 from sophia_eval.reasoning.steps import StepRules
-from sophia_eval.steering.arms import Arm, Sampling
-from sophia_eval.steering.conditions import CONDITIONS
+from sophia_eval.steering.arms import CONDITIONS, Arm, Sampling
 from sophia_eval.steering.request import Request
 
 QUESTIONS = ["Two?", "A longer question. " * 9, "What is 3 + 4?", "x" * 70, "A longer question. " * 8 + "Or not?"]
@@ -65,11 +64,11 @@ def generate(setup, job, **options):
 
 
 def all_arms(recipes=("paper", "finish")):
-    return [Arm(condition, recipe) for recipe in recipes for condition in CONDITIONS]
+    return [Arm(recipe, condition) for recipe in recipes for condition in CONDITIONS]
 
 
 def test_greedy_and_alpha_zero_equal_generate(setup):
-    jobs = requests(setup, Arm(), Arm("sophia", "paper", 0))
+    jobs = requests(setup, Arm(), Arm("paper", settings={"alpha": 0}))
     found = run(setup, jobs)
     expected = [generate(setup, job) for job in jobs]
     assert [result.token_ids for result in found[::2]] == expected
@@ -82,7 +81,7 @@ def test_greedy_and_alpha_zero_equal_generate(setup):
 @pytest.mark.parametrize(("condition", "sign"), [("sophia", 1), ("negative", -1)])
 def test_steering_equals_the_naive_reference(setup, recipe, condition, sign):
     rules = {"plain_piece": 9, "plain_cap": 9, "fewest_distinct": 0}
-    jobs = requests(setup, Arm(condition, recipe), questions=QUESTIONS[:3], max_tokens=70, **rules)
+    jobs = requests(setup, Arm(recipe, condition), questions=QUESTIONS[:3], max_tokens=70, **rules)
     found = [(result.token_ids, result.generation.steered_tokens) for result in run(setup, jobs)]
     expected = [reference.steer(setup.target, setup.embedder, job.bank, job, recipe, sign) for job in jobs]
     assert found == [each[:2] for each in expected]
@@ -92,7 +91,7 @@ def test_steering_equals_the_naive_reference(setup, recipe, condition, sign):
 
 @pytest.mark.parametrize("recipe", ["paper", "finish"])
 def test_a_batch_of_shared_arms_equals_single_rows(setup, recipe):
-    arms = [*all_arms([recipe]), Arm("cut", recipe)]
+    arms = [*all_arms([recipe]), Arm(recipe, "cut")]
     jobs = requests(setup, *arms, questions=QUESTIONS[:2], max_tokens=70)
     together = run(setup, jobs)
     alone = [run(setup, [replace(job, arms=(arm,))])[0] for job in jobs for arm in arms]
@@ -109,7 +108,7 @@ def test_two_recipes_on_one_line_keep_their_own_gates(llama):
 
 
 def test_cut_goes_on_from_the_kept_text_as_a_fresh_prompt_would(setup):
-    jobs = requests(setup, Arm("cut", "finish"), Arm(), max_tokens=140)
+    jobs = requests(setup, Arm("finish", "cut"), Arm(), max_tokens=140)
     cue, compared = setup.target.tokenizer.encode("\n\nThe final answer is \\boxed{"), 0
     for result in run(setup, jobs)[::2]:
         end = result.pieces[-1].end + len(cue)
@@ -192,7 +191,7 @@ def test_recorded_residuals_are_the_blocks_outputs(setup):
 
 
 def test_greedy_replay_gives_back_the_cached_step(setup):
-    jobs = requests(setup, Arm("greedy", "paper"))
+    jobs = requests(setup, Arm("paper", "greedy"))
     whole = max(run(setup, jobs), key=lambda result: len(result.generation.steps))
     job = replace(jobs[whole.request], max_tokens=200)
     closed = [piece for piece in whole.pieces[:-1] if piece.closes][:-1]
@@ -211,7 +210,7 @@ def test_greedy_replay_gives_back_the_cached_step(setup):
 def test_the_patch_comes_off_when_a_step_overruns(llama):
     made = [
         result.generation
-        for result in run(llama, requests(llama, Arm("sophia", "paper"), max_tokens=200, plain_piece=6, plain_cap=6))
+        for result in run(llama, requests(llama, Arm("paper"), max_tokens=200, plain_piece=6, plain_cap=6))
     ]
     assert any(step.steered and step.tokens > 15 for each in made for step in each.steps)
     assert all(each.steered_tokens <= 7 * sum(step.steered for step in each.steps) for each in made)
@@ -233,26 +232,22 @@ def test_the_model_is_as_it_was_after_an_error(setup):
     setup.target.network.train()
     before = state_of(*Failing.watched)
     with pytest.raises(KeyError) as caught:
-        run(setup, requests(setup, Arm("sophia", f"{__name__}:Failing")))
+        run(setup, requests(setup, Arm(f"{__name__}:Failing")))
     after = state_of(*Failing.watched)
     setup.target.network.eval()
     assert caught.value.args[0] != before == after
 
 
 def test_repetition_penalty_equals_generate(llama):
-    jobs = requests(llama, Arm(sampling=Sampling(repetition_penalty=1.3)))
+    jobs = requests(llama, Arm.parse("penalty:1.3"))
     assert [result.token_ids for result in run(llama, jobs)] == [
         generate(llama, job, repetition_penalty=1.3) for job in jobs
     ]
 
 
 def test_sampling_depends_on_the_seed_and_not_on_the_batch(llama):
-    jobs = requests(
-        llama,
-        *(Arm(sampling=Sampling(1.0, top_p=0.9, seed=seed)) for seed in (1, 2)),
-        Arm(sampling=Sampling(1.0, top_k=1)),
-        max_tokens=30,
-    )
+    ways = [*(Sampling(1.0, top_p=0.9, seed=seed) for seed in (1, 2)), Sampling(1.0, top_k=1)]
+    jobs = [replace(job, sampling=each) for job in requests(llama, max_tokens=30) for each in ways]
     found = run(llama, jobs)
     assert outcomes(found) == outcomes(run(llama, jobs, batch_size=1))
     assert found[0].token_ids != found[1].token_ids
@@ -278,7 +273,7 @@ def test_the_budget_fits_the_context_and_never_cuts_the_question(llama):
 )
 def test_other_architectures_are_steered_too(kind, changes, fast):
     other = prepare(kind, **changes)
-    jobs = requests(other, Arm(), Arm("sophia", "paper", 3.0), questions=QUESTIONS[:1], max_tokens=30)
+    jobs = requests(other, Arm(), Arm("paper", settings={"alpha": 3.0}), questions=QUESTIONS[:1], max_tokens=30)
     plain, _ = run(other, jobs)
     assert other.generator.backend.runner.paged == fast
     assert plain.token_ids == generate(other, jobs[0])
@@ -298,7 +293,7 @@ def test_trial_answers_that_deer_drops_leave_no_trace_but_their_cost(setup):
 def test_an_unscaled_patch_is_added_as_it_is(llama):
     vector = np.random.default_rng(0).standard_normal((1, tiny.WIDTH), np.float32)
     bank = replace(llama.bank, layers=(2,), recipes={"gguf": Fitted(3.0, {"gguf": vector})})
-    [job] = requests(llama, Arm("sophia", "gguf"), bank=bank, questions=QUESTIONS[:1], max_tokens=30)
+    [job] = requests(llama, Arm("gguf"), bank=bank, questions=QUESTIONS[:1], max_tokens=30)
     [found], plain = run(llama, [job]), generate(llama, job)
 
     def add(block, inputs, hidden):
@@ -312,7 +307,9 @@ def test_bfloat16_takes_the_fast_path_and_steers():
     half = prepare("qwen3", initializer_range=0.1)
     half.target.network.bfloat16()
     half.generator = SteeredGenerator(half.target)
-    job = replace(requests(half, Arm(), Arm("sophia", "finish", 1.0), max_tokens=20)[0], prefix=[1, 2], fires=True)
+    job = replace(
+        requests(half, Arm(), Arm("finish", settings={"alpha": 1.0}), max_tokens=20)[0], prefix=[1, 2], fires=True
+    )
     plain, steered = run(half, [job])
     assert half.generator.backend.runner.paged
     assert plain.token_ids != steered.token_ids
@@ -332,7 +329,7 @@ def test_a_decode_step_is_one_graph(llama, monkeypatch):
             network, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, **options
         ),
     )
-    jobs = requests(llama, Arm("sophia", "paper"), max_tokens=40)
+    jobs = requests(llama, Arm("paper"), max_tokens=40)
     compiled = run(llama, jobs, compile=True)
     assert outcomes(compiled) == outcomes(run(llama, jobs))
     assert 0 < len(graphs) < 8

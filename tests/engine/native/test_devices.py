@@ -9,8 +9,7 @@ import torch
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.native import attention, pages
 from sophia_eval.engine.native.pages import LayerShape, Pool
-from sophia_eval.steering.arms import Arm
-from sophia_eval.steering.conditions import CONDITIONS
+from sophia_eval.steering.arms import CONDITIONS, Arm
 from sophia_eval.steering.request import Request
 
 
@@ -46,7 +45,7 @@ def test_decoding_attends_rightly_with_scores_near_500(dtype, quantized, heads, 
 
 
 def jobs(target, embedder, count=4, **options):
-    bank, arms = tiny.bank(target, embedder), tuple(Arm(condition, "paper") for condition in CONDITIONS)
+    bank, arms = tiny.bank(target, embedder), tuple(Arm("paper", condition) for condition in CONDITIONS)
     return [
         replace(Request(target.tokenizer.chat(f"{number}?"), 90, arms, bank, f"{number}?", str(number)), **options)
         for number in range(count)
@@ -68,7 +67,7 @@ def test_no_tensor_indexes_the_last_layer_and_cudnn_is_not_asked():
 
 def test_when_memory_is_short_the_embedder_does_not_thrash(monkeypatch):
     target, embedder, read = tiny.model(), tiny.model(seed=1), {"target": 0, "embedder": 0}
-    generator, requests = SteeredGenerator(target, embedder), jobs(target, embedder, 16, arms=(Arm("sophia", "paper"),))
+    generator, requests = SteeredGenerator(target, embedder), jobs(target, embedder, 16, arms=(Arm("paper"),))
     generator.embedder(requests[0].bank)
     monkeypatch.setattr(pages, "free_memory", lambda device: 24 * pages.PAGE * generator.backend.bytes_a_token)
     for name, model in (("target", target), ("embedder", embedder)):

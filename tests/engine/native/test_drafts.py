@@ -6,31 +6,17 @@ import numpy as np
 import pytest
 import tiny
 
-from sophia_eval.bank.store import Fitted
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.native import drafts, paged
-from sophia_eval.steering.arms import Arm, Sampling
-from sophia_eval.steering.conditions import CONDITIONS
+from sophia_eval.steering.arms import CONDITIONS, Arm
 from sophia_eval.steering.request import Request
 
-RECIPES = ("paper", "global", "finish", "conclude", "seal", "gguf")
+RECIPES = ("paper", "advance", "global", "finish", "conclude", "seal", "gguf")
 OTHERS = (
-    *(Arm("cut", "finish"), Arm("nowait"), Arm("budget", setting=30), Arm("sophia", "goto", target=1)),
-    Arm("sophia", "paper", sampling=Sampling(0.3, top_p=0.9, repetition_penalty=1.1)),
+    *(Arm("finish", "cut"), Arm("nowait"), Arm.parse("budget:30"), Arm("goto", settings={"target": 1})),
+    *(Arm("sampling"), Arm("penalty")),
 )
-TRIALS = (Arm("deer"), Arm("deer", setting=0.05))
-
-
-def every_recipe(target, embedder):
-    bank, rng = tiny.bank(target, embedder), np.random.default_rng(1)
-    vector = rng.standard_normal((2, tiny.WIDTH))
-    probe = {"settled": rng.standard_normal(tiny.WIDTH)}, {"bias": -0.5, "threshold": 0.5}
-    others = {
-        "conclude": Fitted(0.1, {"conclude": vector}, *probe),
-        "seal": Fitted(3.0, {"seal": vector}, settings={"layer": 2}),
-        "gguf": Fitted(0.5, {"gguf": vector}),
-    }
-    return replace(bank, recipes=bank.recipes | others)
+TRIALS = (Arm("deer"), Arm.parse("deer:0.05"))
 
 
 def decoded(generator, requests):
@@ -46,8 +32,8 @@ def decoded(generator, requests):
 def test_drafting_changes_no_token_step_or_event_under_any_recipe(monkeypatch, kind, pages, record):
     words = tiny.tokenizer(phrases=[*tiny.PHRASES, *(f"{stop}\n\n" for stop in "abcdefghijklmnop")])
     target, embedder = tiny.model(kind, words=words), tiny.model(kind, seed=1, words=words)
-    generator, bank = SteeredGenerator(target, embedder), every_recipe(target, embedder)
-    groups = [tuple(Arm(condition, recipe) for condition in CONDITIONS) for recipe in RECIPES] + [
+    generator, bank = SteeredGenerator(target, embedder), tiny.every_recipe(target, embedder)
+    groups = [tuple(Arm(recipe, condition) for condition in CONDITIONS) for recipe in RECIPES] + [
         OTHERS if record else OTHERS + TRIALS
     ]
     requests = [
