@@ -3,14 +3,15 @@
 import re
 
 from sophia_eval.errors import SophiaError, require_choice
-from sophia_eval.grading.expressions import final_expression, same_expression
+from sophia_eval.grading.expressions import final_expression, is_word, same_expression
 from sophia_eval.grading.latex import last_box
 from sophia_eval.grading.letters import final_letter
 from sophia_eval.grading.numbers import final_number
 from sophia_eval.grading.numerals import only_number
+from sophia_eval.grading.statements import before_next_question
 from sophia_eval.reasoning.thinking import final_text
 
-VERSION = 2  # goes up with any change that can alter a verdict
+VERSION = 3  # goes up with any change that can alter a verdict
 ANSWER_KINDS = {"gsm8k": "number", "aqua": "letter", "logiqa": "letter", "math": "expression", "starter": "number"}
 
 
@@ -20,11 +21,12 @@ def grade(dataset: str, response: str, gold: str) -> bool:
     text = final_text(response)
     if not text:
         return False
+    text = before_next_question(text)
     if ANSWER_KINDS[dataset] == "number":
         return final_number(text) == only_number(gold)
     if ANSWER_KINDS[dataset] == "letter":
         return final_letter(text) == gold
-    answer = final_expression(text)
+    answer = final_expression(text, is_word(gold))
     return answer is not None and same_expression(answer, gold)
 
 

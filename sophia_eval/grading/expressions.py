@@ -15,6 +15,7 @@ _BRACKETED_WORDS = re.compile(r" \((?:[^()\\]*[^\\a-z()])?[a-z]{4}[^()]*\)")
 _LEADING_CLAUSE = re.compile(r"^\W*(?:\w+, )?(?:since|because|if|when|for|as)\b[^,]*, |^.*, so ", re.IGNORECASE)
 _TRAILING_CLAUSE = re.compile(r"\b(?:when|since|because|attained|achieved|where|which|if|for)\b")
 _PREDICATE = re.compile(r"(?:\b(?:is|are|be|equals)|:)[\s*]*$")
+_SINGLED_OUT = re.compile(r"\b([A-Z][a-z]+)\**(?:['’]s(?: \w+){1,2})? \w+ the (?:most|least|\w+est)\b")
 
 _Part = tuple[int, int, str]  # its start, its end and its LaTeX
 _SIGNS = str.maketrans(
@@ -37,7 +38,11 @@ _SIGNS = str.maketrans(
 )
 
 
-def final_expression(text: str) -> str | None:
+def is_word(gold: str) -> bool:
+    return bool(re.fullmatch(r"[a-zA-Z]{3,}", unstyled(gold).strip()))
+
+
+def final_expression(text: str, wants_word: bool = False) -> str | None:
     """As LaTeX: the last box, with those listed just before it; or else the mathematics of the answer's sentence."""
     if found := boxes(text):
         return _last_list(text, found) or None
@@ -49,6 +54,8 @@ def final_expression(text: str) -> str | None:
         flags=re.DOTALL,
     )
     stated = statements.tagged(text, str.strip) or statements.announced(text, _has_answer)
+    if wants_word and not stated and (names := _SINGLED_OUT.findall(text)):
+        return names[-1]
     sentence = _BRACKETED_WORDS.sub("", stated or statements.concluded(text, _mathematics) or text.rpartition("\n")[2])
     sentence = main if _mathematics(main := _LEADING_CLAUSE.sub("", sentence)) else sentence
     if not (parts := _mathematics(sentence)):  # a word, such as "even"
@@ -130,7 +137,7 @@ def _tidy(latex: str) -> str:
         r"\\sqrt{\1\2\3}",
         latex.translate(_SIGNS),
     )
-    latex = re.sub(r"\^\{?\\circ\}?|[°%]", "", unstyled(latex))
+    latex = re.sub(r"\^\{?\\circ\}?|[°%]|(?<=\d)\^?\{? ?(?:st|nd|rd|th)\b\}?[a-z ]*$", "", unstyled(latex))
     latex = re.sub(r"(?<![\\a-z])pi\b", r"\\pi", latex.replace("**", "^"))
     latex = re.sub(r"^(\d+) (\d+)/(\d+)$", r"\1+\2/\3", latex.strip())
     latex = re.sub(r"\^(\d\d+)", r"^{\1}", re.sub(r"(?<=[\d}i]) ?\\approx ?[\d.]+$", "", latex))

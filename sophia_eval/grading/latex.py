@@ -4,7 +4,9 @@ import re
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s{0,9}")
 _BRACES = re.compile(r"\\.|[{}]", re.DOTALL)
-_STYLE = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox|operatorname)\s?\{([^{}]*)\}")
+_STYLE = re.compile(
+    r"\\(?:text(?:bf|it|rm|sf|normal)?|math(?:bf|rm|it|sf)|boldsymbol|bm|mbox|operatorname)\s?\{([^{}]*)\}"
+)
 
 
 def boxes(text: str) -> list[tuple[int, int, str]]:

@@ -76,17 +76,26 @@ def concluded(text: str) -> str | None:
     )
 
 
+def signed_off(text: str) -> str | None:
+    """One that is the last line, alone or after a label or an arrow."""
+    before, _, last = text.rpartition("\n")
+    found = re.fullmatch(r"(?:[\w ]{1,20}:|\W{1,3}>|[→⇒]|\\\w*arrow)?\s*\(?([A-J])\)?\.?", last.strip())
+    listed = re.search(r"(?:^|\n)\(?[A-J]\W?$", before)
+    return found[1] if found and not (listed or _REJECTED.search(last)) else None
+
+
 def standing_alone(text: str) -> str | None:
     """One that is the first line, or opens the only line of its kind."""
     lines = [line for line in text.splitlines() if _OPTION_LINE.match(line)]
     return _leading(lines[0]) if len(lines) == 1 or re.match(r"[A-J]\n\n", text) else None
 
 
-RULES = (stated, chosen, concluded, standing_alone)
+RULES = (stated, signed_off, chosen, concluded, standing_alone)
 
 
 def final_letter(text: str) -> str | None:
-    box = unstyled((last_box(text) or "")[:300])
+    box = unstyled((last_box(text) or "")[:300]).strip("{} ")
+    box = "" if re.match(r"[A-Za-z] ?[=<>+*/^]|[a-z] ?-", box) else box  # a formula is no option
     if letter := _leading(box) or (None if _LEADING.match(box) else _marked(box)):
         return letter
     text = unicodedata.normalize("NFKC", unstyled(statements.tail(text)))

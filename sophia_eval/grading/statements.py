@@ -16,9 +16,11 @@ _ANSWER_CUE = re.compile(
     r"^####(?=\s?(?:[-$]*[\d,./]+(?: [a-z]+)?|[A-J])\s*$)|^[#* ]*answer[* ]*$|^ans\b[.:]|答案[是为：:]"
     r"|(?<!wrong )(?<!incorrect )(?<!each )(?<!per )(?<!each correct )(?<!per correct )(?<!think the )(?<!find the )"
     r"\banswer\b(?: choice| here| to (?:this|the) (?:question|problem))?[*_ ]{0,4}"
-    r"(?:is\b(?! worth)|:|=|- |(?:would|should|must|will)(?: \w+)? be\b)|\bfinal answer\b(?![*_ ]{0,4}is\b)",
+    r"(?:is\b(?! worth)|:|=|- |(?:would|should|must|will|\w+s to)(?: \w+)? be\b)"
+    r"|\bfinal answer\b(?![*_ ]{0,4}is\b)",
     re.IGNORECASE | re.MULTILINE,
 )
+_FILLED_BOX = re.compile(r"\\boxed\{(?!\s*\})")
 _NEXT_QUESTION = re.compile(r"\n(?:Question|Q|Problem):")
 _HEADING_END = re.compile(r"^ ?:?(?:[*_]{1,3}:?(?=\s))?[\s:]*")
 _SENTENCE_END = re.compile(
@@ -35,11 +37,15 @@ _ASIDE = re.compile(
 Has = Callable[[str], object]  # whether a text holds an answer of the kind that is wanted
 
 
+def before_next_question(text: str) -> str:
+    """Having answered, a model may ask itself another question. In a text with boxes, only a box is an answer."""
+    answered = _FILLED_BOX.search(text) or _ANSWER_CUE.search(text)
+    return text[: question.start()] if answered and (question := _NEXT_QUESTION.search(text, answered.end())) else text
+
+
 def tail(text: str) -> str:
-    """The end of a response, without padding or a next question of its own making. A formula takes one line."""
+    """The end of a response, without padding. A formula takes one line."""
     text = _CONTROL_TOKENS.sub("", _END_OF_TURN.split(text)[0] or text).rstrip()
-    if (cue := _ANSWER_CUE.search(text)) and (question := _NEXT_QUESTION.search(text, cue.end())):
-        text = text[: question.start()]
     return _DISPLAY.sub(lambda match: " ".join(match[0].split()), text[-_TAIL:])
 
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from sophia_eval.errors import SophiaError
 from sophia_eval.hashing import digest
 from sophia_eval.problems.benchmark import find_benchmark
-from sophia_eval.problems.files.columns import Columns, own_question
+from sophia_eval.problems.files.columns import Columns, row_question
 from sophia_eval.problems.files.gold import row_gold
 from sophia_eval.problems.files.responses import row_responses, row_tokens
 from sophia_eval.problems.files.tabular import read_rows
@@ -109,9 +109,9 @@ class _Survey:
 def _entries(
     path: Path, dataset: str, columns: Columns, given: Delimiters | None, with_tokens: bool
 ) -> Iterator[Entry]:
-    logged: dict[str, object] = {}
+    logged, repeats = dict[str, object](), 0
     for row in read_rows(path, columns.headers):
-        question, gold = own_question(row, columns), row_gold(dataset, row, columns)
+        question, gold = row_question(dataset, row, columns), row_gold(dataset, row, columns)
         responses = list(row_responses(row, columns, given or STYLES[0]))
         if row.has("doc_id") and row.has("resps"):  # lm-eval logs a document once for each filter
             key, filtered = (
@@ -120,6 +120,9 @@ def _entries(
             )
             if logged.setdefault(key, filtered) != filtered:
                 continue
+            repeats = repeats or len(responses)
+            if len(set(responses[repeats - 1 :])) == 1:  # where it padded a short rank, it logs the last one again
+                responses = responses[:repeats]
         counts = row_tokens(row, columns.tokens, len(responses)) if with_tokens else [None] * len(responses)
         labels = labels_in(row.cells) if with_tokens else {}
         for (response, cut_off), tokens in zip(responses, counts, strict=True):

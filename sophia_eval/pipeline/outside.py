@@ -1,5 +1,6 @@
 """`import --method`: responses from another system, as a run that can stand beside ours."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -100,7 +101,8 @@ def _problems(rows: list[Entry], benchmark: Benchmark, data_dir: str | None) -> 
     index, own = QuestionIndex(published, lambda each: loose_key(each.question)), dict[str, Problem]()
     for number, entry in enumerate(rows):
         asked = entry.question.removesuffix(benchmark.prompt(""))
-        if found := index.find(loose_key(asked)):
+        ends = (asked[start.end() :] for start in re.finditer(r"^|\n", asked))  # a system message may stand before it
+        if found := next(filter(None, map(index.find, map(loose_key, ends))), None):
             if entry.gold is not None and not benchmark.mark(f"\\boxed{{{entry.gold}}}", found):
                 raise SophiaError(
                     f"{entry.place} has the gold {entry.gold!r}, and {benchmark.name} has {found.gold!r}: mend the row"

@@ -9,7 +9,7 @@ from typing import Any
 from sophia_eval import grading
 from sophia_eval.errors import SophiaError, first_line, require_choice
 from sophia_eval.problems import logiqa, public, starter
-from sophia_eval.problems.files.columns import Columns, own_question
+from sophia_eval.problems.files.columns import Columns, row_question
 from sophia_eval.problems.files.gold import row_gold
 from sophia_eval.problems.files.tabular import read_rows
 from sophia_eval.problems.questions import FILE_SPLIT, Problem, labels_in, with_copies_numbered
@@ -179,7 +179,8 @@ class Benchmark:
                 raise row.fault(
                     "answer", "no gold answer: give every question one, or name its column with --gold-column"
                 )
-            yield Problem(self.name, FILE_SPLIT, index, own_question(row, columns), gold, labels=labels_in(row.cells))
+            question = row_question(self.dataset, row, columns)
+            yield Problem(self.name, FILE_SPLIT, index, question, gold, labels=labels_in(row.cells))
 
     def _split(self, split: str, data_dir: str | Path | None) -> Iterator[Problem]:
         for index, row in enumerate(self._rows(split, data_dir)):

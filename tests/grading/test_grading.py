@@ -100,6 +100,9 @@ def test_a_response_has_one_answer(dataset, response, right, wrong):
         ("logiqa", "The answer is not (B).", "B"),
         ("aqua", "The answer is A or B", "A"),
         ("aqua", "A) 1\nB) 2\nC) 3", "C"),
+        ("aqua", "The options:\nA\nB\nC", "C"),
+        ("aqua", "Let me rule some out.\nWrong: C", "C"),
+        ("math", "Ida is fast, but Marta is the fastest.", r"\text{Ida}"),
     ],
 )
 def test_no_answer_is_wrong(dataset, response, gold):
@@ -156,7 +159,7 @@ def test_arbitrary_text_never_crashes_and_never_hides_a_later_box(dataset, text)
     assert grade(dataset, f"{text}\n\\boxed{{{gold}}}", gold)
 
 
-@pytest.mark.parametrize("name", ["grading.jsonl", "grading-2.jsonl"])
+@pytest.mark.parametrize("name", ["grading.jsonl", "grading-2.jsonl", "grading-3.jsonl"])
 def test_the_known_cases(name):
     cases = rows(Path(__file__).parents[1] / "cases" / name)
     assert [case for case in cases if grade(case["dataset"], case["response"], case["gold"]) != case["correct"]] == []

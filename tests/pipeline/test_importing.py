@@ -1,12 +1,19 @@
 """Files as people save them."""
 
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from sophia_eval.store.traces import TraceSet
 
+CASES = Path(__file__).parents[1] / "cases"
+CUPS = (
+    "A rack holds 6 rows of 7 cups. How many cups are there?",
+    "<think>Six sevens make 42.</think>There are \\boxed{42} cups.",
+    False,
+)
 ROWS = [
     {"question": "How many\u2028now, café?", "response": 'Two; "or" so.\nWait.</think>\\boxed{1200}', "gold": 1200},
     {"question": "NA", "response": "Hmm.</think>It is 4.", "gold": 5},
@@ -129,3 +136,34 @@ def test_the_sources_own_layouts(cli, data_dir, tmp_path, name, options, right):
         f": {right} of 20 correct"
         in cli("import", data_dir / "traces" / "as_found" / name, "--out", tmp_path, *options).out
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("system.jsonl", [], [("Ann has 3 boxes of 4 pens.\nHow many pens?", "\\boxed{12}", False)]),
+        ("reference_reasoning.csv", ["--reasoning-column", ""], [("What is 3+4?", "\\boxed{7}", False)]),
+        (
+            "own_stock_task_log.jsonl",
+            [],
+            [
+                ("How many jars are in 4 crates of 3?", "<think>Three fours.</think>\\boxed{12}", False),
+                ("How many jars are in 2 crates of 6?", "<think>Two sixes, or is it", True),
+            ],
+        ),
+        (
+            "lighteval_details.jsonl",
+            ["--question-column", "doc.query", "--response-column", "model_response.text"],
+            [CUPS],
+        ),
+        ("lm_eval_two_filters_no_filter_key.jsonl", [], [CUPS]),
+    ],
+)
+def test_logs_give_just_the_question_and_the_whole_response(bring, tmp_path, name, flags, expected):
+    assert bring(name, (CASES / name).read_bytes(), *flags).code == 0
+    assert [(each.question, each.response, each.truncated) for each in TraceSet(tmp_path / "traces")] == expected
+
+
+def test_equal_repeats_are_kept_and_doubtful_reasoning_is_asked_about(bring):
+    assert "--reasoning-column" in bring("a.csv", (CASES / "reference_reasoning.csv").read_bytes()).error
+    assert bring("a.jsonl", (CASES / "lm_eval_two_equal_repeats.jsonl").read_bytes()).out.startswith("4 traces")

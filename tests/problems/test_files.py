@@ -228,3 +228,15 @@ def test_a_topic_named_sum_is_no_total_and_pandas_layouts_are_read(written):
     }
     for name, content in layouts.items():
         assert questions(written(name, content)) == [("Add 2 and 4.", "6"), ("Sides of a square?", "4")]
+
+
+@pytest.mark.parametrize("name", ["text_col.csv", "operands.csv"])
+def test_a_column_of_unknown_role_stays_out_of_the_question(name):
+    assert [each.question for each in find_benchmark("gsm8k").problems("test", questions=CASES / name)] == [
+        "What is 3 plus 4?"
+    ]
+
+
+def test_an_empty_option_is_refused_with_its_row():
+    with pytest.raises(SophiaError, match=r"(row|line) 2.*one of its options is empty"):
+        find_benchmark("aqua").problems("test", questions=CASES / "options_missing_first.csv")

@@ -4,10 +4,11 @@ import ast
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
-from sophia_eval.problems.files.row import Row, column_key
+from sophia_eval.grading import ANSWER_KINDS
+from sophia_eval.problems.files.row import Row, is_conversation
 from sophia_eval.problems.questions import LETTERS, with_options
 
 QUESTION_ROLES = ("question", "context", "options", "gold")  # the columns that a user can name
@@ -69,38 +70,30 @@ def named(row: Row, role: str, given: str | None, *usual: Iterable[str], speaker
     return row.find(role, *([[given]] if given else usual), speakers=speakers)
 
 
-def own_question(row: Row, columns: Columns) -> str:
-    """From a user's file, in which an editor may have put no-break spaces. Benchmarks stay as they were published."""
-    return row_question(row, columns).replace("\xa0", " ")
-
-
-def row_question(row: Row, columns: Columns) -> str:
-    """The question as the model sees it: its context, its stem and its options."""
+def row_question(dataset: str, row: Row, columns: Columns) -> str:
+    """The question as the model sees it: its context or system message, its stem and its options."""
     tiers = [[columns.question]] if columns.question else _QUESTION
     if not (column := row.find("question", *tiers, speakers=_ASKERS)):
         raise row.missing("question", columns.headers)
     stem = row.text(column, _ASKERS).strip()
-    # Beside a question, `input` and `text` are what it is about, unless they are a prompt or a whole exchange.
     usual = [name for name in _CONTEXT if name != columns.question and not _is_numbers(row.value(name))]
-    beside = [
-        name
-        for name in ("input", "text")
-        if name not in map(column_key, filter(None, astuple(columns)))
-        and isinstance(row.value(name), str)
-        and stem not in row.text(name)
-    ]
-    context = named(row, "context", columns.context, usual, beside)
+    beside = ["input"] * (column == "instruction" and stem not in row.text("input"))  # as Alpaca has them
+    context = named(row, "context", columns.context, usual, beside) or (
+        column if is_conversation(row.value(column)) else None
+    )
     if context and (text := "\n".join(row.texts(context, ("system",)))).strip() not in stem:
         stem = f"{stem}\n{text.strip()}" if column == "instruction" else f"{text}\n{stem}".strip()
-    options = row_options(row, columns)
-    if re.search(r"\n[^\S\n]*\(?A[).:]", stem) and all(option.strip() in stem for option in options):
-        return stem  # they are written out already
-    return with_options(stem, options)
+    options = row_options(dataset, row, columns)
+    written_out = re.search(r"\n[^\S\n]*\(?A[).:]", stem) and all(option.strip() in stem for option in options)
+    return with_options(stem, [] if written_out else options).replace("\xa0", " ")  # editors put in no-break spaces
 
 
-def row_options(row: Row, columns: Columns) -> list[str]:
-    """Without their letters."""
-    column, options = _listed_options(row, columns.options)
+def row_options(dataset: str, row: Row, columns: Columns) -> list[str]:
+    """Without their letters. They are looked for only where the answer is a letter."""
+    wanted = columns.options or ANSWER_KINDS[dataset] == "letter"
+    column, options = _listed_options(row, columns.options) if wanted else ("", [])
+    if not all(map(str.strip, options)):
+        raise row.fault(column, "one of its options is empty: fill it, or remove the row")
     if len(options) > len(LETTERS):
         raise row.fault(column, f"has {len(options)} options, and answers are read up to {LETTERS[-1]}: remove the row")
     lettered = all(re.match(rf"\(?{letter}[).:]", option) for letter, option in zip(LETTERS, options, strict=False))
@@ -123,7 +116,7 @@ def _listed_options(row: Row, given: str | None) -> tuple[str, list[str]]:
         numbered = pattern.startswith(("option", "choice"))
         for labels in (LETTERS, "0123456789", "123456789")[: 3 if numbered else 1]:
             names = [pattern.format(label.lower()) for label in labels]
-            if len(row.filled(names[:2])) == 2:
+            if len(row.filled(names)) > 1 and all(map(row.has, names[:2])):
                 return names[0], [row.text(name) for name in names[: names.index(row.filled(names)[-1]) + 1]]
     return "", []
 

@@ -32,7 +32,7 @@ _ROUNDED = re.compile(r"-?\d[.,]\d{1,5}E\+(?:1[1-9]|[2-9]\d)")
 
 
 def row_gold(dataset: str, row: Row, columns: Columns) -> str | None:
-    options = row_options(row, columns)
+    options = row_options(dataset, row, columns)
     if not columns.gold and (column := row.find("gold", logged("correct_option"))):
         return _option_by_number(row, column, len(options) or len(LETTERS))
     # `correct` is AQuA's letter. In other files it says whether a response was right.

@@ -35,6 +35,9 @@ def row_responses(row: Row, columns: Columns, style: Delimiters) -> Iterator[tup
     if not any(texts) and row.value("error"):
         logger.warning("%s is left out: it holds an error, and no response", row.place)
         return
+    if len(texts) == 1 and not columns.response and isinstance(ours := row.value("doc.sophia"), dict):
+        yield row.text("doc.sophia.text"), ours["ending"] == "budget"  # another's task is given the answer alone
+        return
     endings = _for_each(row, "finish reason", row.shallowest(_ENDING), len(texts))
     flags = _for_each(row, "truncated", row.shallowest(("truncated", "is_truncated", "cut_off")), len(texts))
     for text, thought, ending, flag in zip(texts, _thoughts(row, columns, len(texts)), endings, flags, strict=True):
@@ -46,7 +49,7 @@ def row_responses(row: Row, columns: Columns, style: Delimiters) -> Iterator[tup
 
 def row_tokens(row: Row, given: str | None, count: int) -> list[int | None]:
     """For each response, the number of its tokens. None if the file has no such column."""
-    if not (column := named(row, "tokens", given, ["tokens"])):
+    if not (column := named(row, "tokens", given, ["tokens"], ["doc.sophia.tokens"])):
         if given or row.has("tokens"):
             raise row.missing("tokens", [given or "tokens"])
         return [None] * count
@@ -75,13 +78,18 @@ def _texts(row: Row, given: str | None) -> list[str]:
         raise row.fault(column, "has several turns of the model: name one with --response-column")
     if column == "resps" and texts[1:2] in (["True"], ["False"]):
         raise row.fault(column, "holds log-likelihoods: import the log of a generative task")
-    # lm-eval logs a response twice where it padded a short rank.
-    return texts[:1] if column == "resps" and texts == texts[:1] * 2 else texts
+    return texts
 
 
 def _thoughts(row: Row, columns: Columns, count: int) -> list[str]:
-    if columns.reasoning:
+    if columns.reasoning is not None:
         found = [row.value(column)] if (column := named(row, "reasoning", columns.reasoning)) else []
+    elif isinstance(row.value("reasoning"), str) and row.filled(["reasoning"]) and row.filled(["answer", "solution"]):
+        raise row.fault(
+            "reasoning",
+            "this could be the model's thinking or a reference solution: "
+            "pass --reasoning-column reasoning for the first, or --reasoning-column '' for the second",
+        )
     else:  # those names also stand for settings, such as `thinking: true`
         names = [name for name in _REASONING if name != columns.response]
         found = [each for each in row.shallowest(names) if isinstance(each, str | list)]
