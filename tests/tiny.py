@@ -55,7 +55,7 @@ def tokenizer(special=(), template=TEMPLATE, phrases=PHRASES):
     return wrapped
 
 
-def model(kind="llama", seed=0, words=None, **changes):
+def model(kind="llama", seed=0, words=None, vision=None, **changes):
     words = words or tokenizer()
     settings = SHAPE | {
         "vocab_size": len(words),
@@ -68,9 +68,9 @@ def model(kind="llama", seed=0, words=None, **changes):
         settings["head_dim"] = 16
     settings = settings | {"bos_token_id": None} | changes
     # Gemma 4 as it ships keeps its blocks under `language_model`.
-    config = transformers.AutoConfig.for_model(
-        kind, **{"text_config": settings, "tie_word_embeddings": False} if kind == "gemma4" else settings
-    )
+    if kind == "gemma4":
+        settings = {"text_config": settings, "vision_config": vision, "tie_word_embeddings": False}
+    config = transformers.AutoConfig.for_model(kind, **settings)
     torch.manual_seed(seed)
     network = transformers.AutoModelForCausalLM.from_config(config)
     network.get_output_embeddings().weight.data[[words.vocab[each] for each in PHRASES if each in words.vocab]] *= 1.3

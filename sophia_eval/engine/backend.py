@@ -93,6 +93,9 @@ class Backend(ABC):
     def expect(self, patched: Sequence[int], read: Sequence[int]) -> None:  # noqa: B027
         """Layers that later calls will need, for a backend that would otherwise have to start again."""
 
+    def make_room(self) -> None:  # noqa: B027
+        """An embedder is about to join it, for a backend that would otherwise hold all memory."""
+
     @property
     def bytes_a_token(self) -> int:
         """Of a cache that shares free memory with the embedder's."""

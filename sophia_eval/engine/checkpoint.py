@@ -124,7 +124,9 @@ def _fingerprint(hashes: Mapping[str, str], config: Any) -> str:
     # Some checkpoints store a tied head again, and others leave it out.
     weights = body | {name: value for name, value in hashes.items() if value not in body.values()}
     text = config.get_text_config()
-    return digest(weights, _plain({name: getattr(text, name, None) for name in _SETTINGS}))
+    # transformers refuses to give a setting that varies by layer. The weights' shapes hold what its default lacks.
+    settings = {name: vars(text)[name] if name in vars(text) else getattr(text, name, None) for name in _SETTINGS}
+    return digest(weights, _plain(settings))
 
 
 def _plain(value: Any) -> Any:

@@ -223,6 +223,7 @@ class SteeredGenerator:
 
     def embedder(self, bank: Bank) -> NativeBackend:
         if bank.embedder not in self._embedders:
+            self.backend.make_room()
             model = self._embedder
             if not isinstance(model, Model):
                 source = embedder_source(bank, model)

@@ -26,8 +26,9 @@ def context_length(config: Any) -> int:
 
 
 def served_context(context: int, arguments: Mapping[str, Any]) -> int:
-    """vLLM's `max_model_len` can shorten it."""
-    return min(context, arguments.get("max_model_len") or context)
+    """vLLM's `max_model_len` can shorten it, unless that is -1 or `auto`."""
+    given = arguments.get("max_model_len")
+    return min(context, given) if isinstance(given, int) and given > 0 else context
 
 
 def end_tokens(generation_config: Any, tokenizer: Tokenizer) -> frozenset[int]:

@@ -26,7 +26,8 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 def split_for_vllm(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those that say how to prompt a model, and those that go to vLLM."""
     ours = {name: value for name, value in given.items() if name in _PROMPTING}
-    return ours, {name: value for name, value in given.items() if name not in ours}
+    theirs = {name: value for name, value in given.items() if name not in ours}
+    return ours, ({"max_model_len": ours["max_length"]} if ours.get("max_length") else {}) | theirs
 
 
 def check_model_arguments(given: Mapping[str, Any], ours: Iterable[str]) -> None:

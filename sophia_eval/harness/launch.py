@@ -19,7 +19,7 @@ from sophia_eval.pipeline import jobs
 from sophia_eval.pipeline.jobs import Job
 from sophia_eval.pipeline.plan import Plan, Work, prepare
 from sophia_eval.pipeline.run import replayed_step
-from sophia_eval.problems.benchmark import TASK_PREFIX, Benchmark, Posed
+from sophia_eval.problems.benchmark import TASK_PREFIX, Benchmark, Decoding, Posed
 from sophia_eval.problems.questions import Problem
 from sophia_eval.steering.arms import CONDITIONS, CONTROLS
 from sophia_eval.steering.policy import Policy
@@ -44,6 +44,7 @@ class Launch:
     condition: str
     shelf: Shelf | None  # None if no arm is a recipe
     common: dict[str, Any]
+    budget: int | None = None  # for a task that sets none
     # While lm-eval evaluates: its tasks, the benchmarks of those that are not ours, and any choice of their documents.
     tasks: dict[str, Any] = field(default_factory=dict)
     benchmarks: dict[str, TaskBenchmark] = field(default_factory=dict)
@@ -65,6 +66,7 @@ class Launch:
         found, profile = self.tasks.get(task), self.generator().model.profile
         if not isinstance(found, HitRateTask):
             benchmark, problems, posed = self._questions(task, asked)
+            posed = [replace(each, decoding=each.decoding.over(Decoding(self.budget))) for each in posed]
             plan = Plan(benchmark, problems, arms, self._bank(benchmark), posed, repeats=repeats, **self.common)
             yield prepare(replace(plan, prefixes=0), profile)
             return

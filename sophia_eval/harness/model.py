@@ -41,6 +41,7 @@ class SophiaLM(LoadingHFLM):
         transfer: Allow a bank of another dataset or prompt.
         answer_cue: The words that prompt for a forced answer, in place of those that the task's filter can read.
         questions_name: What tables call the file of `questions`.
+        max_gen_toks: The budget of a response, for a task that sets none.
         engine, quantize, think_start_token, think_end_token: As in `LoadOptions`.
         embedder, compile: As in `SteeredGenerator`.
         data_dir, prefixes, traces: For our tasks.
@@ -64,6 +65,7 @@ class SophiaLM(LoadingHFLM):
         transfer: bool = False,
         answer_cue: str | None = None,
         questions_name: str | None = None,
+        max_gen_toks: int | None = None,
         engine: str = "native",
         quantize: str | None = None,
         think_start_token: str | int | None = None,
@@ -118,7 +120,7 @@ class SophiaLM(LoadingHFLM):
         seed = torch.initial_seed() if self.steering.seed is None else self.steering.seed
         common = {"seed": seed, "cue": answer_cue, "transfer": transfer, "embedder": embedder, "name": questions_name}
         common |= {"prefixes": prefixes, "data_dir": data_dir, "traces": traces}
-        self._launch = Launch(lambda: self.generator, self.steering, condition, self.shelf, common)
+        self._launch = Launch(lambda: self.generator, self.steering, condition, self.shelf, common, max_gen_toks)
         self._loaded_with = {
             key: str(value) for key, value in arguments.items() if isinstance(value, str | int | float | dict)
         }

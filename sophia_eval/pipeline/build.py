@@ -6,7 +6,7 @@ from typing import Any
 
 from sophia_eval import grading
 from sophia_eval.bank.presets import choose_layers, preset, recorded_layers
-from sophia_eval.bank.recipes import BUILT_BY_DEFAULT, Recipe, Signal, find_recipe
+from sophia_eval.bank.recipes import BUILT_BY_DEFAULT, Recipe, Signal, find_recipe, seal
 from sophia_eval.bank.shelf import check_weights
 from sophia_eval.bank.splits import split_questions
 from sophia_eval.bank.store import ARRAYS, MANIFEST, Bank
@@ -70,9 +70,15 @@ def build(
         raise SophiaError(
             f"too few traces: {questions} questions, where a bank needs {_FEWEST_QUESTIONS}: collect 250 or more"
         )
-    depth = read_config(name, options).get_text_config().num_hidden_layers
-    layers = origin.layers if origin.layers and settings.layers is None else choose_layers(name, depth, settings.layers)
+    config = read_config(name, options).get_text_config()
+    layers = origin.layers if origin.layers and settings.layers is None else choose_layers(config, settings.layers)
     arms = {arm.method: arm for arm in (_fitter(each, settings, name) for each in settings.recipes)}
+    if (
+        list(arms) == ["seal"]
+        and settings.layers is None
+        and (own := seal.layer(config.num_hidden_layers)) not in layers
+    ):
+        layers = (own,)
     flags = asdict(settings)
     embedding = {spec for spec in arms if Signal.FEATURE in find_recipe(spec).signals_under(flags)}
     embedder = (settings.embedder or preset(name).embedder) if embedding else None
@@ -121,6 +127,8 @@ def build(
             if stored and stored.embedder:
                 check_weights("embedder", stored.embedder, reader.model.id)
         target = SteeredGenerator(model, reader.model if reader else None, batch_size)
+        if reader:
+            target.backend.make_room()
         target.backend.expect(layers, recorded_layers(layers))
         draft = Bank(
             target=model.id,

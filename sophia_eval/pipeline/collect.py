@@ -77,8 +77,7 @@ def collect(
     if shard:
         problems, whole = shard.of(problems), digest([(each.question, each.gold) for each in problems])
     profile = read_profile(name, options)
-    tokenizer, depth = profile.tokenizer, read_config(name, options).get_text_config().num_hidden_layers
-    patched = choose_layers(name, depth, layers)
+    tokenizer, patched = profile.tokenizer, choose_layers(read_config(name, options).get_text_config(), layers)
     max_tokens = max_tokens or benchmark.decoding.budget or benchmark.budget_for(bool(tokenizer.delimiters))
     requests = trace_requests(benchmark, problems, tokenizer, max_tokens)
     for problem, request in zip(problems, requests, strict=True):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from sophia_eval.bank.recipes import BUILT_BY_DEFAULT
 from sophia_eval.errors import SophiaError
 from sophia_eval.problems.benchmark import BENCHMARKS
 
@@ -26,22 +25,16 @@ def commands(arguments: Namespace) -> Iterator[list[str]]:
     cells = list(product(models, sources))
     for model, (kind, source, name) in arguments.shard.of(cells) if arguments.shard else cells:
         cell = arguments.out / Path(model).name / name
-        traces, bank, recipes = cell / "traces", cell / "bank", arguments.recipe or ("paper",)
+        traces, recipes = cell / "traces", arguments.recipe or ("paper",)
         task = _options(task=source) if kind == "task" else []
         asked = _options(model=model, **{kind: source}, data_dir=arguments.data_dir, max_tokens=arguments.max_tokens)
         count = arguments.traces or (None if task else BENCHMARKS[source].paper_traces)
         yield ["collect", *asked, *_options(limit=count, out=traces), *loading]
-        wanted = (*BUILT_BY_DEFAULT, "seal") if "seal" in recipes else ()
-        fitted = [word for recipe in wanted for word in ("--recipe", recipe)]
-        yield [
-            "build",
-            str(traces),
-            *task,
-            *fitted,
-            *_options(model=model, embedder=arguments.embedder, out=bank),
-            *loading,
-        ]
-        for recipe in recipes:
+        banks = {recipe: cell / ("bank-seal" if recipe == "seal" else "bank") for recipe in recipes}  # on its own layer
+        for bank in dict.fromkeys(banks.values()):
+            fitted = _options(recipe="seal" if bank.name == "bank-seal" else None, embedder=arguments.embedder)
+            yield ["build", str(traces), *task, *_options(model=model), *fitted, *_options(out=bank), *loading]
+        for recipe, bank in banks.items():
             run, entry = cell / recipe, board / Path(model).name / f"{name}-{recipe}"
             steering = _options(bank=bank, embedder=arguments.embedder, recipe=recipe, traces=traces)
             yield ["run", *asked, *steering, *_options(limit=arguments.limit, alpha=arguments.alpha, out=run), *loading]

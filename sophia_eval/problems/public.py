@@ -13,12 +13,18 @@ _MATH_SUBJECTS = (
     *("algebra", "counting_and_probability", "geometry", "intermediate_algebra"),
     *("number_theory", "prealgebra", "precalculus"),
 )
+_REVISIONS = {
+    "openai/gsm8k": "e53f048856ff4f594e959d75785d2c2d37b678ee",
+    "deepmind/aqua_rat": "33301c6a050c96af81f63cad5562cb5363e88971",
+    "HuggingFaceH4/MATH-500": "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be",
+    "EleutherAI/hendrycks_math": "21a5633873b6a120296cce3e2df9d5550074f4a3",
+}
 
 
-def _load(*names: str, **options: str) -> Any:
+def _load(*names: str, split: str) -> Any:
     import datasets  # slow to import, and the engine must work without it
 
-    return datasets.load_dataset(*names, **options)
+    return datasets.load_dataset(*names, split=split, revision=_REVISIONS[names[0]])
 
 
 def gsm8k(split: str) -> Rows:

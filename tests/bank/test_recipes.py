@@ -13,7 +13,7 @@ from sophia_eval.bank.calibration import Outcome, Trial
 from sophia_eval.bank.moves import Move
 from sophia_eval.bank.prefixes import read_trace
 from sophia_eval.bank.presets import choose_layers, preset
-from sophia_eval.bank.recipes import Reading, Recipe, advance, conclude, finish, paper
+from sophia_eval.bank.recipes import Reading, Recipe, Unsupported, advance, conclude, finish, paper
 from sophia_eval.bank.recipes.seal import Seal
 from sophia_eval.bank.shelf import Shelf
 from sophia_eval.bank.splits import ROLES, Observed, Splits, split_questions, with_caps
@@ -177,14 +177,26 @@ def test_states_are_numbered_by_mean_step():
     assert States.fit([trace] * 3, 3, 42).assign(trace) == [0, 0, 1, 2, 2]
 
 
-def test_presets_carry_the_papers_settings():
-    for name, depth, first, alpha in (
-        ("Qwen/Qwen3-4B-Thinking-2507", 36, 18, 0.05),
-        ("Qwen/Qwen3-32B", 64, 18, 0.05),
-        ("google/gemma-4-E2B-it", 35, 17, 0.025),
-    ):
-        assert (choose_layers(name, depth, None), preset(name).alpha) == (tuple(range(first, first + 18)), alpha)
-    assert choose_layers("another/model", 6, None) == (3, 4, 5)
+@pytest.mark.parametrize(
+    ("name", "kind", "depth", "first", "alpha"),
+    [
+        ("Qwen/Qwen3-4B-Thinking-2507", "qwen3", 36, 18, 0.05),
+        ("Qwen/Qwen3-32B", "qwen3", 64, 18, 0.05),
+        ("/models/Qwen3-32B/", "qwen3", 64, 18, 0.05),
+        ("/cache/models--Qwen--Qwen3-32B/snapshots/0a1b", "qwen3", 64, 18, 0.05),
+        ("my-copy", "qwen3", 64, 18, None),
+        ("google/gemma-4-E2B-it", "gemma4_text", 35, 17, 0.025),
+        ("another/model", "llama", 36, 18, None),
+    ],
+)
+def test_presets_carry_the_papers_settings(name, kind, depth, first, alpha):
+    config = SimpleNamespace(model_type=kind, num_hidden_layers=depth)
+    assert (choose_layers(config, None), preset(name).alpha) == (tuple(range(first, first + 18)), alpha)
+
+
+def test_seal_takes_its_authors_layer_or_none():
+    with pytest.raises(Unsupported, match="it patches layer 54"):
+        Seal.fit(Splits([], [], [], {}, tuple(range(18, 36)), 64), GIVEN)
 
 
 SOUND = Outcome(correct=True, truncated=False, collapsed=False, tokens=100)

@@ -207,3 +207,24 @@ def test_the_engine_imports_without_lm_eval_and_datasets():
         "import sys; sys.modules.update(lm_eval=None, datasets=None); import sophia_eval.engine.generator; print('ok')"
     )
     assert python("-c", script).strip() == "ok"
+
+
+def test_a_reader_that_stops_early_is_no_error(pipeline):
+    command = [sys.executable, "-m", "sophia_eval", "report", pipeline.run]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("limit", ["unlimited", "1"])
+def test_a_numba_cache_that_is_empty_or_cannot_be_saved_costs_only_time(tmp_path, limit):
+    script = (
+        "import numpy as np; from sophia_eval.engine.native.cpu import fused; rows = np.ones((1, 1, 2), np.float32);"
+        "fused.add_positions(rows, 1, rows[0], rows[0]); print(rows.ravel())"
+    )
+    python("-c", script, NUMBA_CACHE_DIR=str(tmp_path))
+    [index] = tmp_path.rglob("*.nbi")
+    index.write_bytes(b"")
+    command = ["bash", "-c", f'ulimit -f {limit}; "$0" -Bc "$1"', sys.executable, script]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+    assert done.stdout == "[0. 2.]\n", done.stderr

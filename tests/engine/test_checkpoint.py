@@ -119,3 +119,11 @@ def test_a_model_that_ships_only_with_a_vision_tower_is_steered(tmp_path):
         [made] = SteeredGenerator(generator.model, generator.model).generate(["?"], "starter", bank, max_tokens=150)
         assert generator.backend.runner.paged
         assert made.steered_tokens
+
+
+def test_key_heads_that_vary_by_layer_as_in_gemma_4_31b(tmp_path):
+    shape = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
+    model = tiny.model("gemma4", hidden_size_per_layer_input=0, **shape)
+    generator = SteeredGenerator.from_pretrained(tiny.save(model, tmp_path))
+    assert generator.model.id.fingerprint == model.id.fingerprint
+    assert generator.backend.runner.paged

@@ -224,3 +224,10 @@ def test_the_sampling_baseline_follows_lm_evals_seed(pipeline):
         return SophiaLM(pipeline.model, condition="sampling").generate_until([stock("One.", max_gen_toks=20)])
 
     assert sampled(1) == sampled(1) != sampled(2)
+
+
+def test_max_gen_toks_is_the_budget_of_a_task_that_sets_none(pipeline):
+    model = SophiaLM(pipeline.model, condition="greedy", max_gen_toks=5, dtype="auto")
+    assert [
+        each.generation.tokens for each in model.generate_until([stock("One."), stock("One.", max_gen_toks=7)])
+    ] == [5, 7]

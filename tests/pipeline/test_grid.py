@@ -38,10 +38,8 @@ def benchmarks(tmp_path):
 def test_the_default_is_the_papers_grid_with_its_settings(cli, tmp_path):
     lines = [shlex.split(line) for line in cli("grid", "--out", tmp_path / "grid", "--dry-run").out.splitlines()]
     assert len({(words[3], words[5]) for words in lines if words[1] == "run"}) == 12
-    assert [(preset(model).layers, preset(model).alpha, preset(model).embedder) for model in grid.MODELS] == [
-        ("18-35", 0.05, PAPER_EMBEDDER),
-        ("17-34", 0.025, PAPER_EMBEDDER),
-        ("18-35", 0.05, PAPER_EMBEDDER),
+    assert [(preset(model).alpha, preset(model).embedder) for model in grid.MODELS] == [
+        (alpha, PAPER_EMBEDDER) for alpha in (0.05, 0.025, 0.05)
     ]
     assert not (tmp_path / "grid").exists()
 

@@ -166,3 +166,7 @@ def test_a_setting_that_makes_no_sense_is_refused(name):
 def test_a_cap_before_any_thought_leaves_one_empty_step():
     made, _, _ = recite("[THINK]7", Arm("budget", settings={"cap": count("[THINK]")}))
     assert (made.text, len(made.steps), made.repeated) == ("[THINK]\n[/THINK]7", 1, 0)
+
+
+def test_seal_sees_a_blank_line_of_two_tokens():
+    assert recite("[THINK]a\n\nb\nc[/THINK]7", Arm("seal"), bank=BANK)[1] == "b"

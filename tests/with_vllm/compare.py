@@ -14,12 +14,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import tiny
 
 from sophia_eval.bank.shelf import Shelf
-from sophia_eval.bank.store import Fitted
 from sophia_eval.engine.backend import Document
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.load import LoadOptions
 from sophia_eval.problems.benchmark import find_benchmark
-from sophia_eval.steering.arms import CONDITIONS, Arm, Sampling
+from sophia_eval.steering.arms import CONDITIONS, Arm
 from sophia_eval.steering.request import Request
 
 # vLLM's attention on a CPU takes no head smaller than 32.
@@ -43,17 +42,11 @@ def choose_the_gpus_runner():
 
 
 def tiny_requests(generator, embedder, thorough):
-    bank, rng = tiny.bank(generator.model, embedder), np.random.default_rng(1)
-    probe = {"settled": rng.standard_normal(tiny.WIDTH)}, {"bias": -0.5, "threshold": 0.5}
-    others = {
-        "conclude": Fitted(0.3, {"conclude": rng.standard_normal((2, tiny.WIDTH))}, *probe),
-        "gguf": Fitted(1.0, {"gguf": rng.standard_normal((2, tiny.WIDTH))}),
-    }
-    bank = replace(bank, recipes=bank.recipes | others)
+    bank = tiny.every_recipe(generator.model, embedder)
     arms = [Arm(recipe, condition) for recipe in (bank.recipes if thorough else ["finish"]) for condition in CONDITIONS]
     if thorough:
         arms += [Arm("paper", "cut"), Arm("nowait"), Arm.parse("budget:30"), Arm("deer"), Arm.parse("deer:0.05")]
-        arms += [Arm("sophia", "paper", sampling=Sampling(0.8, top_p=0.9, repetition_penalty=1.1))]
+        arms += [Arm("sampling"), Arm("penalty")]
     chat = generator.model.tokenizer.chat
     return [Request(chat(each), 90 if thorough else 50, tuple(arms), bank, each, each) for each in QUESTIONS]
 
@@ -61,8 +54,8 @@ def tiny_requests(generator, embedder, thorough):
 def real_requests(generator):
     bank = Shelf(None, generator.model.name)["starter"]
     arms = tuple(Arm("finish", condition) for condition in CONDITIONS)
-    problems = find_benchmark("starter").problems("test")[:2]
-    return [generator.request("starter", each.question, 160, arms, bank) for each in problems]
+    starter, chat = find_benchmark("starter"), generator.model.tokenizer.chat
+    return [Request(chat(starter.prompt(each.question)), 160, arms, bank) for each in starter.problems("test")[:2]]
 
 
 def agree(native, served, requests):

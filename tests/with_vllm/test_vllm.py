@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -84,7 +85,8 @@ def test_the_commands_and_lm_eval_and_banks_pass_between_engines(cli, tmp_path):
     ours, theirs = (Bank.load(each / "bank") for each in (native, served))
     assert theirs.vectors["global"] == pytest.approx(ours.vectors["global"], abs=1e-2)
     ours, theirs = (Run.load(each / "run") for each in (native, served))
-    assert (theirs.answers, theirs.replays) == (ours.answers, ours.replays)
+    for rows in ((theirs.answers, ours.answers), (theirs.replays, ours.replays)):  # a key knows the shorter context
+        assert [replace(each, key="") for each in rows[0]] == [replace(each, key="") for each in rows[1]]
     assert "vllm" in theirs.environment["versions"]
 
     arguments = f"pretrained={model},engine=vllm,bank={served / 'bank'},embedder={model},condition=all,{ARGUMENTS}"
@@ -109,3 +111,69 @@ def test_it_never_runs_unsteered_in_silence(cli, tmp_path):
     run += ["--bank", tmp_path / "bank", "--limit", 1, "--prefixes", 0, "--engine", "vllm", "--out", tmp_path / "run"]
     assert "a patch does not move" in python("-c", WITHOUT_HOOKS, *run, "--engine-args", ARGUMENTS, code=2).stderr
     assert "cannot take async_scheduling=True" in cli(*run, "--engine-args", "async_scheduling=True").error
+
+
+UNREDUCED = """
+from sophia_eval.engine.vllm import worker
+from vllm.distributed import get_tensor_model_parallel_rank
+
+class Worker(worker.SteeredWorker):
+    def load_model(self, **options):
+        whole = worker.Tap.forward
+        worker.Tap.forward = lambda tap, out: whole(tap, (out[0] * (1 + get_tensor_model_parallel_rank()), *out[1:]))
+        super().load_model(**options)
+"""
+WITH_THAT_WORKER = """
+import sys, vllm
+from sophia_eval.cli import main
+start = vllm.LLM
+vllm.LLM = lambda *arguments, **options: start(*arguments, **options | {"worker_cls": "unreduced.Worker"})
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_a_model_whose_devices_each_see_a_part_of_the_stream_is_refused(tmp_path):
+    (tmp_path / "unreduced.py").write_text(UNREDUCED)
+    collect = ["collect", "--model", tiny.save(tiny.model(head_dim=32), tmp_path / "model"), "--dataset", "starter"]
+    collect += ["--limit", 1, "--max-tokens", 5, "--out", tmp_path / "traces", "--engine", "vllm", "--engine-args"]
+    arguments = f"{ARGUMENTS},tensor_parallel_size=2"
+    done = python("-c", WITH_THAT_WORKER, *collect, arguments, code=2, PYTHONPATH=str(tmp_path))
+    assert "only a part of its residual stream" in done.stderr
+
+
+# The embedder's cache holds a few of a batch's texts.
+CRAMPED = """
+from sophia_eval.engine.native import paged
+paged.pages_that_fit = lambda layers, share: 24
+"""
+# vLLM imports Gemma 4's image processor. torchvision's compiled operators do not load beside a CPU's torch.
+WITH_TORCHVISION = """
+import sys, torch
+for name in ("nms", "qnms"):
+    torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+sys.path.append(f"{sys.prefix}/vision")
+"""
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 32}
+STAND_INS = {
+    "qwen3-4b": ("qwen3", ("<think>", "</think>"), {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3-32b": ("qwen3", ("<think>", "</think>"), {"head_dim": 32}),
+    "gemma-4": ("gemma4", ("<|channel>", "<channel|>"), {"head_dim": 32, "global_head_dim": 32, "vision": VISION}),
+}
+
+
+@pytest.mark.parametrize(("kind", "delimiters", "shape"), STAND_INS.values(), ids=STAND_INS)
+def test_the_grid_finishes_with_no_memory_flag_and_a_cramped_embedder(tmp_path, kind, delimiters, shape):
+    words = tiny.tokenizer(delimiters, tiny.TEMPLATE + delimiters[0])
+    model, embedder = tiny.model(kind, 0, words, **shape), tiny.model("qwen3", seed=9)
+    (tmp_path / "sitecustomize.py").write_text(WITH_TORCHVISION * ("vision" in shape) + CRAMPED)
+    (tmp_path / "gsm8k").mkdir()
+    for split in ("train", "test"):
+        rows = (json.dumps({"question": f"{split} {number * 7919}?", "answer": "#### 4"}) for number in range(40))
+        (tmp_path / "gsm8k" / f"{split}.jsonl").write_text("\n".join(rows))
+    grid = ["grid", "--model", tiny.save(model, tmp_path / "model"), "--embedder", tiny.save(embedder, tmp_path / "e")]
+    grid += ["--dataset", "gsm8k", "--data-dir", tmp_path, "--traces", 40, "--limit", 12, "--max-tokens", 100]
+    grid += ["--alpha", 0.3, "--engine", "vllm", "--engine-args", "enforce_eager=True", "--out", tmp_path / "out"]
+    python("-m", "sophia_eval", *grid, PYTHONPATH=str(tmp_path))
+    scores = Scores.load(tmp_path / "out" / "leaderboard" / "model" / "gsm8k-paper")
+    assert len(scores.answers) == 48
+    assert scores.replays and any(each.steered_tokens for each in scores.answers)

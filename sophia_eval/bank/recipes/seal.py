@@ -18,11 +18,15 @@ from sophia_eval.reasoning.states import Array
 from sophia_eval.reasoning.steps import PARAGRAPH_BREAK
 
 LADDER = (1.0, 2.0, 4.0)  # its authors use the first
-_DEPTH = 20 / 28  # they add to the input of layer 20 of 28
 _MOST_TRACES = 64  # each is read once more
 _SUPPORT = 5  # breaks in each pool
 _REFLECTION = re.compile(r"^wait|verify|make sure|hold on|think again|'s (in)?correct|let me check|seems right")
 _TRANSITION = re.compile(r"^alternatively|think differently|another (way|approach|method|solution|strategy|technique)")
+
+
+def layer(depth: int) -> int:
+    """Whose output it patches. Its authors add to the input of layer 55 of 64, and of layer 20 of 28."""
+    return (55 if depth == 64 else round(depth * 20 / 28)) - 1
 
 
 def executes(paragraph: str) -> bool:
@@ -44,6 +48,10 @@ class Seal(BaseRecipe):
 
     @classmethod
     def fit(cls, traces: Splits, replay: Replay) -> Fitted:
+        if layer(traces.depth) not in traces.layers:
+            raise Unsupported(
+                f"it patches layer {layer(traces.depth)}, which the bank does not cover: build it into a bank of its own"
+            )
         pools = {True: Pool(), False: Pool()}
         for paragraph, residual in traces.paragraphs(traces.fit[:_MOST_TRACES]):
             pools[executes(paragraph)] += Pool(1, residual.astype(np.float64))
@@ -54,8 +62,7 @@ class Seal(BaseRecipe):
                     **counts
                 )
             )
-        layer = min(traces.layers, key=lambda layer: abs(layer + 1 - _DEPTH * traces.depth))
-        fitted = Fitted(None, {"seal": contrast(pools[True], pools[False])}, settings={"layer": layer})
+        fitted = Fitted(None, {"seal": contrast(pools[True], pools[False])}, settings={"layer": layer(traces.depth)})
         chosen = calibration.shortest_safe(replay, fitted, LADDER)
         return replace(fitted, alpha=chosen["alpha"], summary=counts | {"calibration": chosen})
 

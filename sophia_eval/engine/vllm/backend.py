@@ -1,22 +1,20 @@
 """`engine=vllm`. vLLM starts when it is first needed, since its hooks must be there before it compiles."""
 
 import gc
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any
 
-import numpy as np
-
-from sophia_eval.engine.backend import POOLED_TOGETHER, Advance, Backend, Batch, Document, Load, Row, add_to_windows
+from sophia_eval.engine.backend import POOLED_TOGETHER, Advance, Backend, Batch, Document, Load, add_to_windows
 from sophia_eval.engine.model import Served
-from sophia_eval.engine.sampling import Ask, Chosen
+from sophia_eval.engine.sampling import Ask
 from sophia_eval.engine.vllm.driver import Driver
+from sophia_eval.engine.vllm.proof import prove_steering
 from sophia_eval.engine.vllm.start import start
-from sophia_eval.errors import SophiaError
 from sophia_eval.steering.arms import Sampling
-from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Pooled
 from sophia_eval.steering.turn import Draw
 
@@ -31,12 +29,14 @@ class VllmBackend(Backend):
         self.model = model
         self.batch_size = batch_size or model.arguments.get("max_num_seqs") or _LINES
         self.llm: Any = None
+        self._shares_device = False
         self._patched: list[int] = []
         self._read: list[int] = []
 
     @contextmanager
     def batch(self, load: Load, share: float) -> Iterator[Batch]:
         with closing(self._driver(load.patched, load.read)) as driver:
+            driver.require_room(load.longest)
             yield driver
 
     def pool(
@@ -55,11 +55,16 @@ class VllmBackend(Backend):
             self._patched, self._read = layers
             self.stop()
 
+    def make_room(self) -> None:
+        if not self._shares_device:
+            self._shares_device = True
+            self.stop()
+
     def _driver(self, patched: Sequence[int], read: Sequence[int]) -> Driver:
         self.expect(patched, read)
         if self.llm is None:
-            llm = start(self.model, self._patched, self._read)
-            _prove_steering(llm, self.model, self._patched, self._read)
+            llm = start(self.model, self._patched, self._read, self._shares_device)
+            prove_steering(llm, self.model, self._patched, self._read)
             self.llm = llm
         return Driver(self.llm, [self._read.index(layer) for layer in read])
 
@@ -69,16 +74,6 @@ class VllmBackend(Backend):
             self.llm.llm_engine.engine_core.shutdown()
             self.llm = None
             gc.collect()
-
-
-def _finish(driver: Driver, rows: Sequence[Row], ask: Ask) -> list[Chosen]:
-    """Step until each row has been read."""
-    chosen: dict[Row, Chosen] = {}
-    while waiting := [row for row in rows if row not in chosen]:
-        for row, found in driver.step(dict.fromkeys(waiting, ask), lambda tokens: None).items():
-            chosen[row] = found
-            driver.withdraw(row)  # type: ignore[arg-type]
-    return [chosen[row] for row in rows]
 
 
 def _pool(driver: Driver, documents: Sequence[Document], layers: int, size: int) -> list[Pooled]:
@@ -94,39 +89,15 @@ def _pool(driver: Driver, documents: Sequence[Document], layers: int, size: int)
         reading = []
         for (row, own), document in zip(windows.items(), documents, strict=True):
             if turn < len(own):
-                row.tokens, head = own[turn], len(document.head)
+                row.tokens, row.salt, head = own[turn], uuid.uuid4().hex, len(document.head)  # none may be cached
                 driver.tell("window", row.number, head, sum(len(each) - head for each in own[:turn]))
                 reading.append(row)
-        _finish(driver, reading, _GREEDY)
+        while reading:
+            done = driver.step(dict.fromkeys(reading, _GREEDY), lambda tokens: None)
+            reading = [row for row in reading if row not in done]
+            for row in windows.keys() & done.keys():
+                driver.withdraw(row)
     pooled = [replace(row.pooled(layers), windows=len(own)) for row, own in windows.items()]
     for row in windows:
         row.close()
     return pooled
-
-
-def _prove_steering(llm: Any, model: Served, patched: Sequence[int], read: Sequence[int]) -> None:
-    """A patch on any one layer must move its own row's output, and residuals must arrive. Else a hook is not run."""
-    text, width = model.tokenizer.encode("So we add 2 and 3.")[:6], model.config.hidden_size
-    offsets = np.random.default_rng(0).standard_normal((1, width), np.float32) * np.float32(4 / width**0.5)
-    with closing(Driver(llm, list(range(len(read))))) as driver:
-        rows = [driver.open(text[:], 0, steered=True) for _ in range(len(patched) + 2)]
-        for row, layer in zip(rows[1:-1], patched, strict=True):
-            row.extend(len(text) - 1, text[-1:], Patch((layer,), offsets))
-        try:
-            plain, *steered, again = np.log(
-                [each.probability + 1e-30 for each in _finish(driver, rows, replace(_GREEDY, weighs=True))]
-            )
-        except KeyError:
-            raise _unsteered(model, "its logits do not pass through our hook") from None
-        if any(abs(each - plain) <= 2 * abs(again - plain) for each in steered):
-            raise _unsteered(model, "a patch does not move its output")
-        if read:
-            rows[0].cut(len(text))
-            if not np.abs(rows[0].pooled(len(read)).means).sum(-1).all():
-                raise _unsteered(model, "its residuals cannot be read")
-        for row in rows:
-            row.close()
-
-
-def _unsteered(model: Served, why: str) -> SophiaError:
-    return SophiaError(f"cannot steer {model.name} under vLLM, since {why}: use the native engine")

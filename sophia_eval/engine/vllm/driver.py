@@ -9,6 +9,7 @@ from typing import Any
 from sophia_eval.engine.backend import Advance, Row
 from sophia_eval.engine.sampling import Ask, Chosen
 from sophia_eval.engine.vllm.start import greedy_without_end
+from sophia_eval.errors import SophiaError
 from sophia_eval.reasoning.states import Array
 from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Pooled
@@ -24,7 +25,9 @@ class Driver:
         self._calls: list[tuple[Any, ...]] = []
         self._running: dict[str, VllmRow] = {}
         self._settings = greedy_without_end()
-        self.block: int = llm.llm_engine.vllm_config.cache_config.block_size  # tokens that are cached together
+        config = llm.llm_engine.vllm_config
+        self.block: int = config.cache_config.block_size  # tokens that are cached together
+        self._longest: int = config.model_config.max_model_len
 
     def open(self, tokens: list[int], pooled_from: int, steered: bool, expected: Sequence[int] = ()) -> "VllmRow":
         row = VllmRow(self, tokens, private=steered or bool(self._layers))
@@ -32,6 +35,8 @@ class Driver:
         return row
 
     def step(self, asks: Mapping[Any, Ask], advance: Advance) -> Mapping[Row, Chosen]:
+        for row in [row for row in self._running.values() if row not in asks]:  # vLLM would go on with it
+            self.withdraw(row)
         for row in asks:
             if row.request is None:
                 self._submit(row)
@@ -76,7 +81,15 @@ class Driver:
             row.close()
         self.flush()
 
+    def require_room(self, tokens: int) -> None:
+        if tokens > self._longest:
+            raise SophiaError(
+                f"one sequence of {tokens} tokens does not fit in vLLM's cache of {self._longest}: "
+                "lower the token budget, or raise tensor_parallel_size"
+            )
+
     def _submit(self, row: "VllmRow") -> None:
+        self.require_room(len(row.tokens) + 1)
         name = uuid.uuid4().hex
         prompt = {"prompt_token_ids": row.tokens[:]} | ({"cache_salt": row.salt} if row.salt else {})
         row.request = name, self._llm.llm_engine.add_request(name, prompt, self._settings)

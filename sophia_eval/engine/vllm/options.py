@@ -28,6 +28,10 @@ def check(arguments: Mapping[str, Any]) -> None:
     """What can be refused without importing vLLM."""
     if not find_spec("vllm"):
         raise SophiaError('engine=vllm needs vLLM: `pip install "sophia-eval[vllm]"`, or ".[vllm]" in a clone')
+    if arguments.get("dtype", "auto") != "auto":
+        raise SophiaError(
+            "the dtype is recorded with each result: give it with --dtype, and not among vLLM's arguments"
+        )
     for name, value in arguments.items():
         if name in _OURS or (name in LOCK_STEP and (value or None) != (LOCK_STEP[name] or None)):
             raise SophiaError(

@@ -23,17 +23,20 @@ class Tap(nn.Module):
     seen: Tensor | None  # [token, width]
     offsets: Tensor | None  # [token, width]
     relative: Tensor  # [token, 1]
+    norm: Tensor  # of the pass's first token. It shows whether all devices see the same stream
 
     def __init__(self, seen: Tensor | None, offsets: Tensor | None, relative: Tensor) -> None:
         super().__init__()
         for name, tensor in (("seen", seen), ("offsets", offsets), ("relative", relative)):
             self.register_buffer(name, tensor, persistent=False)
+        self.register_buffer("norm", relative.new_zeros(1, dtype=torch.float32), persistent=False)
 
     def forward(self, output: Any) -> Any:
         """A block gives the stream, or two parts whose sum it is, or the stream and None."""
         hidden, rest = (output[0], output[1]) if isinstance(output, tuple) else (output, None)
         stream = (hidden.float() if rest is None else hidden.float() + rest.float()).reshape(-1, hidden.shape[-1])
         tokens = stream.shape[0]
+        self.norm.copy_(stream[:1].norm(dim=-1))
         if self.seen is not None:
             self.seen[:tokens].copy_(stream)
         if self.offsets is None:
@@ -60,6 +63,9 @@ class SteeredWorker(Worker):
         """Methods of the ledger, each with its arguments. Gives the last one's result."""
         with torch.inference_mode():
             return [getattr(self._ledger, name)(*arguments) for name, *arguments in calls][-1]
+
+    def sophia_norms(self) -> list[float]:
+        return [float(part.norm) for part in self.get_model().modules() if isinstance(part, Tap)]
 
     @torch.inference_mode()
     def execute_model(self, scheduled: Any) -> Any:
