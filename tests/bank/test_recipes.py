@@ -58,7 +58,7 @@ def test_advance_values_a_state_by_how_soon_a_right_ending_follows():
 def test_advance_aims_at_valued_states_and_away_from_stays_and_doubts():
     trace = observed(6, steps=["a", "So b", "So c", "So d", " Wait, no.", "So e"])
     seen = moves.gather(moves.at_ends(trace, [0, 0, 1, 0, 2, 0], trace.lasts()))
-    toward, away = advance.progress(seen, {0}, {0: 0.1, 1: 0.5, 2: 0.9})
+    toward, away = advance.progress(seen, {0}, {0: 0.1, 1: 0.25, 2: 0.9})
     assert (toward, set(away)) == ({Move(0, 1): 0.5, Move(0, None): 1.0}, {Move(0, 0), Move(0, 2, doubts=True)})
     assert paper.difference(seen, (toward, away)).item() == pytest.approx((0.5 * 1.5 + 5.5) / 1.5 - (0.5 + 3.5) / 2)
 

@@ -17,7 +17,6 @@ from sophia_eval.method import Signal
 from sophia_eval.reasoning.states import Array, States, unit
 
 _SOON = 100  # tokens: a right ending that lies this far ahead is worth 1/e of one that comes at once
-_MANNER = 1.0  # the length of the second part of a vector, where the first has length one
 
 
 def values(traces: Sequence[Observed], paths: Sequence[Sequence[int]], right: Container[int]) -> dict[int, float]:
@@ -31,10 +30,13 @@ def values(traces: Sequence[Observed], paths: Sequence[Sequence[int]], right: Co
 
 
 def progress(seen: Moves, states: Container[int], value: Mapping[int, float]) -> Sides:
-    """Steps that leave their state without a doubt, weighted by the value of where they go, and all the other steps."""
+    """Steps that leave their state without a doubt, weighted by the value of where they go, and all the other steps.
+
+    The weight is the value's square root, since the value itself gives nearly all of it to a few steps.
+    """
     own = [move for move in seen if move.state in states]
     onward = [move for move in own if crosses(move) and not move.doubts]
-    weights = {move: 1.0 if move.successor is None else value[move.successor] for move in onward}
+    weights = {move: 1.0 if move.successor is None else value[move.successor] ** 0.5 for move in onward}
     return {move: by for move, by in weights.items() if by}, evenly(move for move in own if move not in onward)
 
 
@@ -87,7 +89,7 @@ class Advance(Recipe):
 
         def vector(name: str) -> Array:
             own = moves.pool(means, evenly(move for move in means if move.state in groups[name]))
-            return unit(difference(lasts, sides[name])) + _MANNER * unit(contrast(ending, own))
+            return unit(difference(lasts, sides[name])) + unit(contrast(ending, own))
 
         return {name: vector(name) for name in sides}, lasts, sides
 
