@@ -15,6 +15,7 @@ from tabulate import tabulate
 
 from sophia_eval.bank.presets import DEMO_MODEL
 from sophia_eval.engine.native.cpu import linear
+from sophia_eval.engine.native.lending import lent
 
 REAL = ["greedy", "sophia", "hf:32", "hf:64", "hf:128", "hf:auto", "generate_batch"]
 RANDOM = ["greedy", "sophia", "generate:64", "generate:128", "generate_batch"]
@@ -25,7 +26,7 @@ def arithmetic_limit(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 1536
     layer = torch.nn.Linear(size, size, bias=False, device=device, dtype=dtype)
     rows, best = torch.randn(size, size, device=device, dtype=dtype), 0.0
-    with torch.inference_mode(), linear.lent(linear.packed_copies(layer)):
+    with torch.inference_mode(), lent({each: twin.forward for each, twin in linear.packed_copies(layer).items()}):
         for _ in range(12):
             start = time.perf_counter()
             layer(rows)[0, 0].item()

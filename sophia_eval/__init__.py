@@ -3,4 +3,4 @@
 The start-up hook imports this package in every interpreter, so it must stay empty.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

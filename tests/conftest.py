@@ -10,6 +10,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models only lose by threads
+if not os.environ.get("SOPHIA_TEST_GPU"):  # scripts/test-gpu sets it. All other runs mean the CPU, on any machine
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 
 @pytest.fixture(scope="session")

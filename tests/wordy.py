@@ -82,7 +82,10 @@ def recite(
         token = rollout.forced[0] if rollout.forced else script.popleft()
         patched += [token] * bool(decision and decision.patch)
         banned += [token] * bool(rollout.draws()[0].bias)
-        [decision] = rollout.decide(signals(rollout.push(token, probability)))
+        needs = rollout.push(token, probability)
+        if rollout.steady:
+            continue
+        [decision] = rollout.decide(signals(needs))
         if needs := apply(decision):
             rollout.decide(signals(needs))
     return rollout.results()[0].generation, words.decode(patched), words.decode(banned)

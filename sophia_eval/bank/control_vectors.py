@@ -11,7 +11,7 @@ from sophia_eval.bank.recipes import RECIPES
 from sophia_eval.bank.recipes.gguf import ControlVector
 from sophia_eval.bank.store import Bank, Fitted
 from sophia_eval.errors import SophiaError, require_choice
-from sophia_eval.reasoning.states import unit
+from sophia_eval.reasoning.states import Array, unit
 from sophia_eval.store import files
 from sophia_eval.store.identity import ModelId
 
@@ -36,6 +36,10 @@ def export(bank: Bank, vector: str, out: Path, overwrite: bool = False) -> None:
         files.write_bytes(out, (Path(scratch) / "vector").read_bytes())
 
 
+def _floats(tensor: gguf.ReaderTensor) -> Array:
+    return tensor.data if tensor.data.dtype.kind == "f" else gguf.dequantize(tensor.data, tensor.tensor_type)
+
+
 def read(path: Path) -> Bank:
     """A bank for the recipe `gguf`. It names no weights, dataset or prompt, so only its shape can be checked."""
     if not path.is_file():
@@ -44,7 +48,7 @@ def read(path: Path) -> Bank:
         tensors = [each for each in gguf.GGUFReader(path).tensors if re.fullmatch(r"direction\.\d+", each.name)]
         if not tensors:
             raise SophiaError(f"{path} has no tensor named direction.N: name a control vector, and not a model")
-        by_layer = {int(each.name.partition(".")[2]): gguf.dequantize(each.data, each.tensor_type) for each in tensors}
+        by_layer = {int(each.name.partition(".")[2]): _floats(each) for each in tensors}
         layers = tuple(sorted(by_layer))
         fitted = Fitted(1.0, {ControlVector.name: np.stack([by_layer[layer].ravel() for layer in layers])})
         return Bank(

@@ -40,8 +40,8 @@ def support(moves: Moves, sides: Mapping[str, Sides], vectors: Mapping[str, Arra
 def caution(support: Mapping[str, Any]) -> str:
     """Why a vector may be noise. Empty if there is no sign of that."""
     reasons = [
-        f"has only {support[side]} {steps}"
-        for side, steps in (("toward", "crossers"), ("away", "stayers"))
+        f"has only {support[side]} {step}{'s' * (support[side] != 1)}"
+        for side, step in (("toward", "crosser"), ("away", "stayer"))
         if support[side] < FEWEST_STEPS
     ]
     if support["separation"] is None:

@@ -25,7 +25,8 @@ def chosen_arms(arguments: Namespace, benchmark: Benchmark) -> tuple[list[Arm], 
     if strays := [arm.method for arm in recipes if not arm.is_recipe]:
         raise SophiaError(f"{strays[0]} is no recipe: name it to --baselines")
     shelf = Shelf(arguments.bank, arguments.model)
-    if controls == ["greedy"] and not (arguments.bank or arguments.recipe or shelf.own(benchmark)):
+    watched = arguments.bank or arguments.recipe or (not baselines and shelf.own(benchmark))
+    if controls == ["greedy"] and not watched:
         recipes, baselines, bank = [], [Arm(), *baselines], None
     else:
         bank = shelf.find(benchmark, arguments.transfer)

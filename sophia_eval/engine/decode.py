@@ -98,14 +98,14 @@ def _write(lines: list[Line], batch: Batch, advance: Advance) -> list[Line]:
     chosen = batch.step({line.row: line.ask() for line in due}, advance)
     successors, written = [], 0
     for line in lines:
-        found = chosen.get(line.row)
-        line.has_turn = found is not None
-        if found is None or line.rollout.replaying:
+        if (found := chosen.get(line.row)) is None or line.rollout.replaying:
+            line.undecided = found is not None
             successors.append(line)
             continue
-        written += len(line.rollout.arms)
-        for token, part in line.part(found.tokens):
-            part.push(token, found.probability)
+        tokens, probability = found
+        written += len(tokens)
+        for token, part in ((tokens[0], line),) if tokens.count(tokens[0]) == len(tokens) else line.part(tokens):
+            part.push(token, probability)
             successors.append(part)
     advance(written)
     return successors
@@ -116,12 +116,12 @@ def _decide(lines: list[Line], embedder: Reader | None) -> list[Line]:
 
     def embed(some: list[Line]) -> None:
         if embedder:
-            embedder.read([line.text for line in some if line.text])
+            embedder.read([line.text for line in some if line.text and line.undecided | line.waits])
 
-    embed([line for line in lines if line.has_turn])
+    embed(lines)
     successors = []
     for line in lines:
-        if not line.has_turn:
+        if not line.undecided:
             successors.append(line)
             continue
         for decision, part in line.part(line.decide()):

@@ -6,11 +6,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+import numpy as np
+
 from sophia_eval.engine.backend import Batch
 from sophia_eval.engine.native.reader import Reader
 from sophia_eval.engine.sampling import Ask
 from sophia_eval.method import Signal
 from sophia_eval.reasoning.states import Array
+from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Result
 from sophia_eval.steering.rollout import Rollout
 from sophia_eval.steering.turn import Decision, Need
@@ -26,18 +29,32 @@ class Line:
         # The newest token joins the row only once its patch is known.
         pooled_from = len(request.prompt) + rollout.pooled_from
         self.row = batch.open(request.prompt + request.prefix[:-1], pooled_from, steered, request.expected)
-        self.has_turn = False  # the model has read all of the row
+        self.undecided = False  # its gates must be asked before its newest token is read
+        self._head = len(request.prompt)
+        self._patch: Patch | None = None
+        self._ask: Ask | None = None  # kept from one decision to the next
+        self._samples, self._used = False, set[int]()
         self.text = embedder and embedder.begin(embedder.tokenizer.encode(request.question, special=True))
         self._embedder, self._layers_read = embedder, layers_read
         self._needs: list[Need] = []
         self._note(rollout.needs())
 
     def ask(self) -> Ask:
-        rollout, draws = self.rollout, self.rollout.draws()
-        forced = rollout.tokens[-1] if rollout.replaying else next(iter(rollout.forced), None)
-        penalised = any(draw.sampling.repetition_penalty != 1 for draw in draws)
-        context = rollout.request.prompt + rollout.tokens if penalised else []
-        return Ask(draws, forced, rollout.weighs, context, rollout.room)
+        rollout, ask = self.rollout, self._ask
+        if ask is None:
+            forced = rollout.tokens[-1] if rollout.replaying else next(iter(rollout.forced), None)
+            ask = self._ask = Ask(rollout.draws(), forced, rollout.weighs)
+            self._samples = any(draw.sampling.temperature for draw in ask.draws)
+            if any(draw.sampling.repetition_penalty != 1 for draw in ask.draws):
+                self._used = {*rollout.request.prompt, *rollout.tokens}
+                ask.used = np.fromiter(self._used, int)
+        elif not ask.is_plain:
+            ask.draws = rollout.with_chances(ask.draws) if self._samples else ask.draws
+            if ask.used is not None and rollout.tokens and (token := rollout.tokens[-1]) not in self._used:
+                self._used.add(token)
+                ask.used = np.append(ask.used, token)
+        ask.room = rollout.room
+        return ask
 
     def part(self, keys: Sequence[Key]) -> list[tuple[Key, "Line"]]:
         """Fork the arms whose keys differ. This line keeps the first."""
@@ -47,7 +64,14 @@ class Line:
         return list(zip(groups, [self, *map(self._fork, list(groups.values())[1:])], strict=True))
 
     def push(self, token: int, probability: float) -> None:
-        self._note(self.rollout.push(token, probability))
+        """Most tokens need no decision, and go straight on to the next pass."""
+        rollout = self.rollout
+        needs = rollout.push(token, probability)
+        self.undecided = not rollout.steady
+        if rollout.steady:
+            self.row.extend(self._head + rollout.unchanged, [token], self._patch)
+        else:
+            self._note(needs)
 
     def decide(self) -> list[Decision]:
         """Once the embedder has read this line's new steps."""
@@ -58,9 +82,9 @@ class Line:
         """Apply a decision, and queue the newest token for the next pass."""
         rollout = self.rollout
         self._note(rollout.apply(decision))
+        self.undecided, self._patch, self._ask = False, decision.patch, None
         if not rollout.ending:
-            keep = len(rollout.request.prompt) + rollout.unchanged
-            self.row.extend(keep, rollout.tokens[rollout.unchanged :], decision.patch)
+            self.row.extend(self._head + rollout.unchanged, rollout.tokens[rollout.unchanged :], decision.patch)
 
     @property
     def waits(self) -> bool:
@@ -91,7 +115,7 @@ class Line:
         self._needs += needs
         for need in needs:
             if need.signal is Signal.PROBE:
-                self.row.cut(len(self.rollout.request.prompt) + need.end)
+                self.row.cut(self._head + need.end)
             elif self.text and self._embedder:
                 self.text.add(self._embedder.tokenizer.encode(need.text))
 

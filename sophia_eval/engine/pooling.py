@@ -9,6 +9,7 @@ from torch import Tensor
 from sophia_eval.steering.request import Pooled
 
 _LAG = 32  # tokens kept apart: more than any marker or delimiter can span
+DETACH_EVERY = 2 * _LAG  # passes
 
 
 def mean_pool(total: Tensor | float, tokens: int) -> Tensor | float:
@@ -36,11 +37,16 @@ class SpanPooler:
         return twin
 
     def feed(self, position: int, rows: Tensor) -> None:
-        """Take rows from a position onward. Those seen before, or before the start, are passed over."""
-        if position + len(rows) >= self._seen:
-            self._loose.append(rows[self._seen - position :].clone())
-            self._seen = position + len(rows)
-            self._settle()
+        """Take rows from a position onward, which must not change. Those seen before or too early are skipped."""
+        if (end := position + rows.shape[0]) >= self._seen:
+            self._loose.append(rows if position == self._seen else rows[self._seen - position :])
+            self._seen = end
+            if self._cuts or end - self._summed >= 2 * _LAG:
+                self._settle()
+
+    def detach(self) -> None:
+        """Copy its rows, so that a row that waits does not keep the whole of many passes in memory."""
+        self._loose = [torch.cat(self._loose)] if self._loose else []
 
     def rewind(self, position: int) -> None:
         """Forget the rows from a position onward, as far as they belong to no finished piece."""

@@ -2,110 +2,111 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import (
-    LogitsProcessorList,
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
+from sophia_eval.reasoning.states import Array
 from sophia_eval.steering.arms import Sampling
 from sophia_eval.steering.turn import Draw
 
 _GREEDY = Draw(Sampling())
+_UNITS = 2**40  # in a probability of one. Whole numbers add up to the same sum in any order, and so in any batch
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ask:
     """What a line of text needs from its next logits."""
 
     draws: list[Draw]  # for each of its arms
     forced: int | None = None
     weighs: bool = False  # it wants the probability of its first arm's token
-    context: list[int] = field(default_factory=list)  # its tokens, where an arm has a repetition penalty
+    used: Array | None = None  # its distinct tokens, where an arm has a repetition penalty
     room: int = 0  # how many tokens it may still write after the next
+    is_plain: bool = False  # all that it needs is the likeliest token
 
-    @property
-    def is_plain(self) -> bool:
-        return self.forced is None and not self.weighs and all(draw == _GREEDY for draw in self.draws)
+    def __post_init__(self) -> None:
+        self.is_plain = self.forced is None and not self.weighs and self.draws.count(_GREEDY) == len(self.draws)
 
 
-@dataclass(frozen=True)
-class Chosen:
+class Chosen(NamedTuple):
     tokens: list[int]  # for each arm
     probability: float = 1.0
 
 
-def choose(logits: Sequence[Tensor], asks: Sequence[Ask]) -> list[Chosen]:
-    """For each line. Arms with the same settings go through the processors together, each distinct draw once."""
-    groups: dict[Draw, dict[tuple[int, Draw], None]] = defaultdict(dict)
-    for line, ask in enumerate(asks):
-        for draw in ask.draws if ask.forced is None else ():
-            sampling = replace(draw.sampling, seed=0) if draw.sampling.seed else draw.sampling
-            groups[Draw(sampling, draw.bias)][line, draw] = None
-    drawn: dict[tuple[int, Draw], int] = {}
-    for settings, members in groups.items():
-        scores: Tensor | list[Tensor] = [logits[line] for line, _ in members]
-        if processors := _processors(settings.sampling, settings.bias, logits[0].device):
-            contexts = _contexts([asks[line] for line, _ in members], settings.sampling).to(logits[0].device)
-            scores = processors(contexts, torch.stack(list(scores)).float())
-        found = _drawn(scores, [draw.chance for _, draw in members]) if settings.sampling.temperature else _best(scores)
-        drawn.update(zip(members, found, strict=True))
-
-    def chosen(line: int, ask: Ask) -> Chosen:
-        tokens = [drawn[line, draw] if ask.forced is None else ask.forced for draw in ask.draws]
-        return Chosen(tokens, float(logits[line].float().softmax(-1)[tokens[0]]) if ask.weighs else 1.0)
-
-    return [chosen(line, ask) for line, ask in enumerate(asks)]
-
-
-@dataclass(frozen=True)
-class _Bias:
-    tokens: Tensor
-    amounts: Tensor
-
-    def __call__(self, contexts: Tensor, scores: Tensor) -> Tensor:
-        return scores.index_add(1, self.tokens, self.amounts.expand(len(scores), -1))
-
-
-def _processors(sampling: Sampling, bias: tuple[tuple[int, float], ...], device: torch.device) -> LogitsProcessorList:
-    """In the order of `generate`."""
-    processors = LogitsProcessorList()
-    if sampling.repetition_penalty != 1:
-        processors.append(RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
-    if bias:
-        tokens, amounts = (torch.tensor(each, device=device) for each in zip(*bias, strict=True))
-        processors.append(_Bias(tokens, amounts.float()))
-    if sampling.temperature:
-        processors.append(TemperatureLogitsWarper(float(sampling.temperature)))
-        processors += [TopKLogitsWarper(int(sampling.top_k))] if sampling.top_k else []
-        processors += [TopPLogitsWarper(sampling.top_p)] if sampling.top_p < 1 else []
-        processors += [MinPLogitsWarper(sampling.min_p)] if sampling.min_p else []
-    return processors
-
-
-def _contexts(lines: Sequence[Ask], sampling: Sampling) -> Tensor:
-    """The tokens that each line has used. Only the penalty reads them, so a line is padded with one of its own."""
-    used = [list(set(line.context)) if sampling.repetition_penalty != 1 else [0] for line in lines]
-    width = max(map(len, used))
-    return torch.tensor([row + row[:1] * (width - len(row)) for row in used])
-
-
-def _best(scores: Tensor | list[Tensor]) -> list[int]:
+def likeliest(logits: Tensor) -> list[int]:
     """On a CPU, NumPy's argmax is vectorised and torch's is not."""
-    if scores[0].device.type == "cpu":
-        return [int(row.float().numpy().argmax()) for row in scores]
-    return torch.stack(list(scores)).argmax(-1).tolist()
+    return (logits.float().numpy() if logits.device.type == "cpu" else logits).argmax(-1).tolist()
 
 
-def _drawn(scores: Tensor | list[Tensor], chances: list[float]) -> list[int]:
+def choose(logits: Sequence[Tensor], asks: Sequence[Ask]) -> list[Chosen]:
+    """For each line. Arms with the same settings are drawn together on the device, each distinct draw once."""
+    groups: dict[tuple[object, ...], dict[tuple[int, float], list[int]]] = defaultdict(lambda: defaultdict(list))
+    tokens = [[ask.forced or 0] * len(ask.draws) for ask in asks]
+    for line, ask in enumerate(asks):
+        for arm, (sampling, bias, chance) in enumerate(ask.draws) if ask.forced is None else ():
+            groups[sampling, bias][line, chance].append(arm)
+    for (sampling, bias), members in groups.items():  # type: ignore[assignment]
+        lines, chances = zip(*members, strict=True)
+        scores = torch.stack([logits[line] for line in lines]).float()
+        scores = _adjusted(scores, sampling, bias, [asks[line].used for line in lines])
+        found = _drawn(scores, sampling, chances) if sampling.temperature else likeliest(scores)
+        for line, arms, token in zip(lines, members.values(), found, strict=True):
+            for arm in arms:
+                tokens[line][arm] = token
+    weighed: dict[int, float] = {}
+    if weighing := [line for line, ask in enumerate(asks) if ask.weighs]:
+        shares = torch.stack([logits[line] for line in weighing]).float().softmax(-1)
+        weighed.update(
+            zip(weighing, shares[range(len(shares)), [tokens[line][0] for line in weighing]].tolist(), strict=True)
+        )
+    return [Chosen(own, weighed.get(line, 1.0)) for line, own in enumerate(tokens)]
+
+
+def _adjusted(
+    scores: Tensor, sampling: Sampling, bias: Sequence[tuple[int, float]], used: Sequence[Array | None]
+) -> Tensor:
+    """By the penalty and the bias, in the order of `generate`."""
+    if sampling.repetition_penalty != 1:
+        rows = [each for each in used if each is not None]
+        padded = np.repeat([[each[0]] for each in rows], max(map(len, rows)), axis=1)  # with a token of the row's own
+        for row, each in zip(padded, rows, strict=True):
+            row[: len(each)] = each
+        penalise = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
+        scores = penalise(torch.from_numpy(padded).to(scores.device), scores)
+    if bias:
+        tokens, amounts = (torch.tensor(each, device=scores.device) for each in zip(*bias, strict=True))
+        scores = scores.index_add(1, tokens, amounts.float().expand(len(scores), -1))
+    return scores
+
+
+def _drawn(scores: Tensor, sampling: Sampling, chances: Sequence[float]) -> list[int]:
     """Each row brings its own random number, so its text does not depend on the rest of the batch."""
-    below = torch.stack(list(scores)).softmax(-1).cpu().cumsum(-1, dtype=torch.float64)
-    points = torch.tensor(chances, dtype=torch.float64)[:, None] * below[:, -1:]
+    scores = scores / sampling.temperature
+    scores = TopKLogitsWarper(int(sampling.top_k))(None, scores) if sampling.top_k else scores
+    weights = (scores.softmax(-1) * _UNITS).long()
+    if sampling.top_p < 1:  # tokens that tie with the last one needed are all kept
+        ranked = weights.topk(min(sampling.top_k, scores.shape[1]))[0] if sampling.top_k else _descending(weights)
+        needed = torch.searchsorted(ranked.cumsum(-1), _part(weights.sum(-1, keepdim=True), sampling.top_p))
+        weights *= weights >= ranked.gather(1, needed.clamp(max=ranked.shape[1] - 1))
+    if sampling.min_p:
+        weights *= MinPLogitsWarper(sampling.min_p)(None, scores).isfinite()
+    below = weights.cumsum(-1)
+    points = _part(below[:, -1:], torch.tensor(chances, dtype=torch.float64)[:, None])
     return torch.searchsorted(below, points, right=True).flatten().tolist()
+
+
+def _descending(weights: Tensor) -> Tensor:
+    """On a CPU, NumPy's sort is vectorised and torch's is not."""
+    if weights.device.type == "cpu":
+        return torch.from_numpy(np.sort(weights.numpy())).flip(-1)
+    return weights.sort(descending=True)[0]
+
+
+def _part(totals: Tensor, share: Tensor | float) -> Tensor:
+    """One number for each row is worked out on the host, since Apple's GPUs have no float64."""
+    return (totals.cpu().double() * share).long().to(totals.device)

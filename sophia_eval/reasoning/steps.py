@@ -1,7 +1,7 @@
 """Cutting reasoning into steps at sentence-initial markers, one character at a time."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -58,13 +58,21 @@ class StepRules:
 
     def collapsed(self, tokens: Sequence[int]) -> bool:
         """Whether the tokens say one thing over and over."""
-        runs = list(zip(tokens, tokens[1:], tokens[2:], tokens[3:], strict=False))
-        return len(tokens) >= _SHORTEST_COLLAPSE and len(set(runs)) < self.fewest_distinct * len(runs)
+        fewest = self.fewest_distinct * (len(tokens) - 3)
+        if len(tokens) < _SHORTEST_COLLAPSE or len(set(tokens[:-3])) >= fewest:
+            return False
+        return len(set(zip(tokens, tokens[1:], tokens[2:], tokens[3:], strict=False))) < fewest
 
 
 @cache
 def _prefixes(markers: tuple[str, ...]) -> frozenset[str]:
     return frozenset(marker[:size] for marker in markers for size in range(1, len(marker) + 1))
+
+
+@cache
+def _finder(letters: str) -> Callable[[str], object]:
+    """Of these, of a sentence's end, and of white space other than a plain space."""
+    return re.compile(rf"[.!?{re.escape(letters)}]|[^\S ]").search
 
 
 class Segmenter:
@@ -77,6 +85,7 @@ class Segmenter:
         self.rules = rules
         self.styles = candidates(delimiters)  # narrowed to one when the response opens its thinking
         self.thinking = thinking  # the reasoning is delimited, by the prompt or by the response's first words
+        self.longest_piece = rules.piece(thinking)  # in tokens
         self.start = 0  # where the reasoning starts
         self.end: int | None = None  # where the closing delimiter starts
         self.answer_start: int | None = None
@@ -84,6 +93,7 @@ class Segmenter:
         self._letters = 0  # characters of reasoning other than white space
         self._recent = ""
         self._last_characters = {text[-1:] for style in self.styles for text in (style.start, style.end)}
+        self._eventful = _finder("".join(sorted(self._last_characters)))
         self._memory = max(len(text) for style in self.styles for text in (style.start, style.end))
         self._after_stop = False
         self._sentence_start = False
@@ -108,8 +118,12 @@ class Segmenter:
 
         A step takes the one space before its marker, as a tokenizer does.
         """
-        found = []
+        found: list[tuple[int, int]] = []
         stop = self.position + len(text)
+        if not (self._held or self._sentence_start or self._after_stop or self._blank or self._eventful(text)):
+            self._letters += len(text) - text.count(" ")  # most tokens lie in the middle of a sentence
+            self._recent, self.position = (self._recent + text)[-self._memory :], stop
+            return found
         for char in text:
             if self.end is not None:
                 break
@@ -153,6 +167,7 @@ class Segmenter:
             opens = style.start and self._recent.endswith(style.start) and self._letters == _letters(style.start)
             if opens and not self.start:
                 self.thinking, self.start, self._letters, self.styles = True, self.position, 0, (style,)
+                self.longest_piece = self.rules.thinking_piece
             elif self._recent.endswith(style.end):
                 self.end, self.answer_start = self.position - len(style.end), self.position
 

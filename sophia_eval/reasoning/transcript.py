@@ -30,18 +30,27 @@ class Piece:
 class Transcript:
     """Serves decoding and cached traces alike, so both are cut at the same tokens."""
 
-    def __init__(self, decode: Decode, rules: StepRules, thinking: bool, delimiters: Delimiters | None = None) -> None:
+    def __init__(
+        self,
+        decode: Decode,
+        rules: StepRules,
+        thinking: bool,
+        delimiters: Delimiters | None = None,
+        spelled: dict[int, str] | None = None,
+    ) -> None:
+        """`spelled` gathers the text that each token adds after a whole character. Transcripts may share it."""
         self.tokens: list[int] = []
         self.pieces: list[Piece] = []
         self.step_texts: list[str] = []  # of closed steps
         self.spans: list[tuple[int, int]] = []  # of closed steps, in characters
         self.reasoning = True
         self.segmenter = Segmenter(rules, thinking, delimiters)
-        self._decode = decode
+        self._decode, self._spelled = decode, {} if spelled is None else spelled
         self._chunks: list[str] = []  # the text that each token added
         self._ends: list[int] = []
         self._context = 0  # decoding restarts here, because a token's text depends on its neighbour
         self._decoded = 0
+        self._piece_start = 0
         self._step_start = 0  # the first token of the step that is open
 
     def extend(self, tokens: Sequence[int]) -> "Transcript":
@@ -71,7 +80,7 @@ class Transcript:
     @property
     def marker(self) -> str:
         """How the new step opens, if the last token confirmed one."""
-        return self.text[self.spans[-1][1] :].lstrip() if self.at_marker else ""
+        return self._text_from(self.spans[-1][1]).lstrip() if self.at_marker else ""
 
     def fork(self) -> "Transcript":
         twin = copy.copy(self)
@@ -81,21 +90,24 @@ class Transcript:
 
     def push(self, token: int) -> str:
         """Take the next token, and return the text that it adds."""
+        before, segmenter = len(self.tokens), self.segmenter
         self.tokens.append(token)
-        chunk = self._new_text(wait=len(self.tokens) - self._decoded < _PATIENCE)
-        markers = self.segmenter.feed(chunk)
+        if 0 < self._decoded == before and (chunk := self._spelled.get(token)):
+            self._context, self._decoded = before, before + 1
+        else:
+            chunk = self._new_text(wait=before + 1 - self._decoded < _PATIENCE)
+        markers = segmenter.feed(chunk)
         self._chunks.append(chunk)
-        self._ends.append(self.segmenter.position)
+        self._ends.append(segmenter.position)
         if not self.reasoning:
             return chunk
         for start, letter in markers:
             self._close(start, bisect_right(self._ends, letter))
-        longest, end = self.segmenter.rules.piece(self.segmenter.thinking), self.segmenter.end
-        if end is not None:
-            self._close(end, bisect_right(self._ends, end))
+        if segmenter.end is not None:
+            self._close(segmenter.end, bisect_right(self._ends, segmenter.end))
             self.reasoning = False
-        elif len(self.tokens) - self._piece_start() > longest and not self.segmenter.undecided:
-            self._cut(len(self.tokens) - 1, closes=False)
+        elif before - self._piece_start >= segmenter.longest_piece and not segmenter.undecided:
+            self._cut(before, closes=False)
         return chunk
 
     def finish(self) -> None:
@@ -138,14 +150,13 @@ class Transcript:
         after = self._decode(self.tokens[self._context :])
         if wait and (after.endswith("\ufffd") or after == before):
             return ""
+        if before and self._decoded + 1 == len(self.tokens) and "\ufffd" not in after:
+            self._spelled[self.tokens[-1]] = after[len(before) :]
         self._context, self._decoded = self._decoded, len(self.tokens)
         return after[len(before) :]
 
-    def _piece_start(self) -> int:
-        return self.pieces[-1].end if self.pieces else 0
-
     def _cut(self, token: int, closes: bool) -> None:
-        start, step = self._piece_start(), len(self.spans)
+        start, step = self._piece_start, len(self.spans)
         end, rules = max(start, token), self.segmenter.rules
         recent = max(self._step_start, end - _LOOK_BACK * rules.piece(self.segmenter.thinking))
         overran = any(rules.collapsed(self.tokens[first:end]) for first in {start, recent, max(end - _JUST_WRITTEN, 0)})
@@ -156,6 +167,7 @@ class Transcript:
             overran |= start > self._step_start and self.pieces[-1].overran
             overran |= cap is not None and end - self._step_start >= cap
         self.pieces.append(Piece(step, start, end, len(self.tokens), closes, overran))
+        self._piece_start = end
 
     def _close(self, end: int, token: int) -> None:
         self._cut(token, closes=True)
@@ -163,7 +175,9 @@ class Transcript:
 
     def _end_step(self, end: int) -> None:
         start = self.spans[-1][1] if self.spans else self.segmenter.start
-        first = min(bisect_right(self._ends, start), len(self._ends) - 1)
-        offset = self._ends[first - 1] if first else 0
         self.spans.append((start, end))
-        self.step_texts.append("".join(self._chunks[first:])[start - offset : end - offset])
+        self.step_texts.append(self._text_from(start)[: max(end - start, 0)])
+
+    def _text_from(self, start: int) -> str:
+        first = min(bisect_right(self._ends, start), len(self._ends) - 1)
+        return "".join(self._chunks[first:])[start - (self._ends[first - 1] if first else 0) :]

@@ -34,7 +34,9 @@ class Distance:
 
 
 def has_curve(standing: Standing) -> bool:
-    return bool(standing.greedy) and any(on_curve(each) and each.arm.method == "budget" for each in standing.entrants)
+    """Where no arm does better than a constant answer, accuracy says nothing, and nor would a curve."""
+    capped = any(on_curve(each) and each.arm.method == "budget" for each in standing.entrants)
+    return capped and bool(standing.greedy) and not standing.guessing
 
 
 def poolable(found: Sequence[Standing]) -> list[Standing]:

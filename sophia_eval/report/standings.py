@@ -53,7 +53,7 @@ class Entrant:
     def saved(self, rival: "Entrant") -> tuple[float, float, float]:
         """The paired difference in tokens and its interval, as shares of the rival's mean."""
         change, whole = self.of("tokens", rival), rival.tokens.value
-        return -change.value / whole, -change.high / whole, -change.low / whole
+        return -change.value / whole, -change.high / whole, min(-change.low / whole, 1)
 
     def beats(self, rival: "Entrant") -> bool:
         """It is clearly better in accuracy or in tokens, and on these questions no worse in the other."""

@@ -111,10 +111,11 @@ def _cost(model: str, found: Sequence[Standing]) -> Table:
     }
     note = (
         "Mean tokens a response. The model reads the prompt, and writes the thinking, trials included, and the answer. "
-        "The embedder only reads. The last column is the share of a right response's thinking that follows the first "
-        "step to state the answer."
+        "The embedder only reads."
     )
     times = [f"{each.dataset} took {seconds} s" for each in found if (seconds := each.run.environment.get("seconds"))]
+    if any(each.measure("after_answer") for standing in found for each in standing.entrants):
+        note += " The last column is the share of a right response's thinking after it first states the answer."
     note += f" In wall time for all arms together, {', '.join(times)}." * bool(times)
     table = _of_answers(f"Cost: {model}", found, columns, note)
     return table if len(table.columns) > len(_WHO) else Table("", [], [])

@@ -27,6 +27,10 @@ class Controller:
         self._only_at = ""
         self._sample = sample
 
+    @property
+    def watches_every_token(self) -> bool:
+        return self.method.every_token or bool(self._only_at)
+
     def patch_after(self, transcript: Transcript) -> Patch | None:
         """For its newest token."""
         return self.patch if self.patch and transcript.completes(self._only_at) else None

@@ -1,7 +1,7 @@
 """One line of text as it is decoded: its transcript, stops and gates. It knows no tensor, cache or engine.
 
 An engine drives it in turns. It chooses each arm's token as `draws` says, and forks the arms that disagree.
-It gives `push` the token, computes the needs that come back, and hands them to `decide`.
+It gives `push` the token. Unless the rollout is `steady`, it computes the needs that come back for `decide`.
 It forks again where the decisions differ, calls `apply`, and feeds the model the tokens past `unchanged`, the last
 one under that patch.
 """
@@ -72,6 +72,7 @@ class Rollout:
         self.forced: tuple[int, ...] = ()  # the tokens that must come next
         self.spent = len(request.prefix)  # tokens, those that were dropped included
         self.unchanged = max(self.spent - 1, 0)  # after `apply`: how many of `tokens` the model has read as they stand
+        self.steady = False  # the last decisions hold for the next token too, unless it ends a piece or the response
         self._traits = traits
         self._budget = request.limit(traits.context)
         self._controllers = {
@@ -79,14 +80,18 @@ class Rollout:
             for place, each in enumerate(traits.policies(request))
         }
         self._note_arms()
+        self._random: dict[int, Array] = {}
         vocabulary = traits.vocabulary
         opened = vocabulary.opened_by(request.prompt)
-        self._transcript = Transcript(vocabulary.decode, request.rules, bool(opened), opened or vocabulary.delimiters)
+        self._transcript = Transcript(
+            vocabulary.decode, request.rules, bool(opened), opened or vocabulary.delimiters, traits.spelled
+        )
         self._transcript.extend(request.prefix)
         self._replayed = len(self._transcript.pieces)
         self._asked = self._observed = 0  # pieces
         self._stops = Stops(request.stop, thinker=bool(vocabulary.delimiters))
         self._spent_at_stop = self._spent_reasoning = 0
+        self._pushing: list[Controller] = []
         self._closed = False  # the reasoning was ended by force
         self._cue: _Cue | None = None
         self._aside: _Aside | None = None
@@ -114,7 +119,21 @@ class Rollout:
         return self.pieces[len(self.request.readings) - 1].end if self.request.readings else 0
 
     def draws(self) -> list[Draw]:
-        return [self._draw(controller) for controller in self._controllers.values()]
+        """For each arm. Only their `chance` changes while the rollout is steady."""
+        spellings = self._traits.vocabulary.spellings
+        return self.with_chances(
+            [
+                Draw(each.sampling, tuple((token, by) for word, by in each.bias for token in spellings(word)))
+                for each in self._controllers.values()
+            ]
+        )
+
+    def with_chances(self, draws: list[Draw]) -> list[Draw]:
+        """Each that samples gets the random number of its seed, this sample and this position."""
+        return [
+            Draw(sampling, bias, self._chances(sampling.seed)[len(self.tokens)] if sampling.temperature else 0.0)
+            for sampling, bias, _ in draws
+        ]
 
     @property
     def room(self) -> int:
@@ -124,10 +143,10 @@ class Rollout:
     @property
     def weighs(self) -> bool:
         """Whether `push` needs the next token's probability."""
-        return not self.forced and (bool(self._aside) or Signal.PROBABILITY in self._signals)
+        return not self.forced and (bool(self._aside) or self._weighs)
 
     def push(self, token: int, probability: float = 1.0) -> list[Need]:
-        """Take the next token, and end the response if it is the last."""
+        """Take the next token, and end the response if it is the last. If it stays `steady`, nobody need decide."""
         forced, self.forced = bool(self.forced), self.forced[1:]
         transcript, ends = self._transcript, not forced and token in self._traits.end_tokens
         self._spent_reasoning += transcript.reasoning or bool(self._aside)
@@ -136,21 +155,27 @@ class Rollout:
         if self._aside:
             self._go_on_aside(self._aside, None if forced else chunk, probability, ends)
             return self.needs()
-        if not forced:
+        if self._stops.strings and not forced:
             if self._stops.at is None:
                 self._spent_at_stop = self.spent
             self._stops = self._stops.after(chunk, transcript.segmenter)
-            for controller in self._controllers.values() if Signal.PROBABILITY in self._signals else ():
-                controller.history.probabilities.append(probability)
-        if ends or (not forced and self._traits.vocabulary.hidden.get(token) in self.request.stop):
+            ends |= self._traits.vocabulary.hidden.get(token) in self.request.stop
+        for controller in self._controllers.values() if self._weighs and not forced else ():
+            controller.history.probabilities.append(probability)
+        if ends:
             self._end("end")
-        elif self._stops.fired:
+        elif self._stops.at is not None and self._stops.fired:
             self._end("stop")
         elif self.request.one_step and any(each.closes or each.overran for each in transcript.pieces[self._replayed :]):
             self._end("step")
         elif self.spent >= self._budget:
             answered = self._cue and _braces_close(transcript.text[self._cue.start :])  # closed its box, then went on
             self._end("stop" if answered else "budget")
+        if self.steady and len(transcript.pieces) == self._observed and not self.ending:
+            for controller in self._pushing:
+                controller.note(self.unchanged + 1, pushes=True)
+            return []
+        self.steady = False
         return self.needs()
 
     def needs(self) -> list[Need]:
@@ -195,6 +220,10 @@ class Rollout:
             controller.pending, controller.takes_back = None, False
             if not self._aside:
                 controller.note(len(self.tokens), pushes)
+        controllers = list(self._controllers.values())
+        watchful = self._transcript.reasoning and any(each.watches_every_token for each in controllers)
+        self.steady = not (watchful or decision.action or self.forced or self._aside or self.ending)
+        self._pushing = controllers * pushes
         return self.needs()
 
     def fork(self, arms: Sequence[int]) -> "Rollout":
@@ -216,18 +245,17 @@ class Rollout:
     def _note_arms(self) -> None:
         """Nothing is computed for arms that have left."""
         self._signals = self._traits.signals(self.request, [each.policy for each in self._controllers.values()])
+        self._weighs, self.steady = Signal.PROBABILITY in self._signals, False
 
     def _nobody_asks_after(self, piece: int) -> bool:
         """No gate sees the last step of reasoning, so it is not worth the embedder's time. A hit rate does judge it."""
         return piece == len(self.pieces) - 1 and not (self._transcript.reasoning or self.request.one_step)
 
-    def _draw(self, controller: Controller) -> Draw:
-        sampling, spellings = controller.sampling, self._traits.vocabulary.spellings
-        bias = tuple((token, by) for word, by in controller.bias for token in spellings(word))
-        if not sampling.temperature:
-            return Draw(sampling, bias)
-        rng = np.random.default_rng([stable_seed(sampling.seed, self.request.sample), len(self.tokens)])
-        return Draw(sampling, bias, rng.random())
+    def _chances(self, seed: int) -> Array:
+        if seed not in self._random:
+            most = self.request.limit(self._traits.context) + 1
+            self._random[seed] = np.random.default_rng(stable_seed(seed, self.request.sample)).random(most)
+        return self._random[seed]
 
     def _end(self, ending: Ending) -> None:
         transcript = self._transcript

@@ -31,7 +31,7 @@ class Stops:
             return Stops(self.strings).after(recent.rpartition(self.closer)[2], segmenter)
         if segmenter.thinking:
             if segmenter.answer_start is None:
-                return replace(self, seen="")
+                return replace(self, seen="") if self.seen else self
             chunk = chunk[max(len(chunk) - (segmenter.position - segmenter.answer_start), 0) :]
             chunk = chunk if self.seen else chunk.lstrip()  # not on the white space that follows the thinking
         seen = (self.seen if self.waiting else self.seen[-max(map(len, (*self.strings, self.closer))) :]) + chunk

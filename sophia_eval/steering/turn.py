@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from sophia_eval.bank.store import Bank
 from sophia_eval.method import Action, Signal
@@ -34,6 +34,7 @@ class Traits:
     context: int
     recommended: Sampling = field(default_factory=Sampling)
     architecture: str = ""
+    spelled: dict[int, str] = field(default_factory=dict)  # for their transcripts
     _policies: dict[tuple[Arm, Bank | None], Policy] = field(default_factory=dict)
 
     def policy(self, arm: Arm, bank: Bank | None) -> Policy:
@@ -61,8 +62,7 @@ class Need:
     text: str  # for FEATURE: the step to embed
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """How one arm's next token is chosen."""
 
     sampling: Sampling

@@ -61,6 +61,8 @@ def load_one(path: Path, dataset: str | None = None, regrade: bool = False) -> S
 
 
 def _read(path: Path) -> tuple[float, list[Scores]]:
+    if path.suffix != ".json":
+        raise SophiaError(f"{path} is not lm-eval's results file: name that, or `import --method` these responses")
     with files.parsing(path):
         results = json.loads(path.read_bytes())
         stored = [RECORD.unpacked(path, each) for each in results.get(KEY, ())]

@@ -35,6 +35,8 @@ def test_tokens_are_drawn_with_the_probabilities_of_generate(settings):
     expected = made.scores[0][0].softmax(-1).numpy()
     draws = [Draw(Sampling(**settings), chance=(number + 0.5) / 2000) for number in range(2000)]
     logits = made.logits[0][0]
-    tokens = choose([logits, -logits], [Ask(draws, context=context), Ask(draws[:1], context=[1])])[0].tokens
+    tokens = choose([logits, -logits], [Ask(draws, used=np.array(context)), Ask(draws[:1], used=np.array([1]))])[
+        0
+    ].tokens
     np.testing.assert_allclose(np.bincount(tokens, minlength=len(expected)) / 2000, expected, atol=1 / 2000)
     assert 1 < len(set(tokens)) == (expected > 0).sum() < 100

@@ -5,9 +5,11 @@ import io
 import shutil
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 
+from sophia_eval.bank import control_vectors
 from sophia_eval.bank.store import Bank
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.report.curves import accuracy_within
@@ -143,5 +145,15 @@ def test_a_control_vector_runs_with_our_controls(pipeline, cli, tmp_path):
     assert (
         "choose the recipe gguf" in cli(*pipeline.evaluate, "--bank", vector, "--recipe", "global", "--out", out).error
     )
+    writer = gguf.GGUFWriter(vector, "controlvector")
+    writer.add_tensor("direction.2", np.ones(32, np.float64))
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    assert control_vectors.read(vector).vectors["gguf"].sum() == 32
     vector.write_bytes(b"not one")
     assert "is damaged" in cli(*pipeline.evaluate, "--bank", vector, "--out", out).error

@@ -40,15 +40,17 @@ def test_the_committed_tables_and_figure_agree_with_the_records():
 
 def test_every_committed_entry_names_a_bank_that_ships():
     for name, scores in leaderboard.read_entries(BOARD).items():
-        bank = Shelf(None, scores.setup.model.name)[scores.setup.dataset]
         for arm in (arm for arm in scores.arms.values() if arm.control):
+            bank = Shelf(None, scores.setup.model.name)[scores.setup.dataset]
             part = bank.part_hash(find_recipe(arm.method).fitted_by().name)
             assert arm.fitted in (part, bank.hash, bank.settings.get("rekeyed_from")), name
-        assert scores.setup.model.revision, name
+        assert scores.setup.model.revision or all(arm.outside for arm in scores.arms.values()), name
 
 
 def test_no_committed_entry_has_a_question_that_its_bank_has_seen(data_dir):
     for name, scores in leaderboard.read_entries(BOARD).items():
+        if not any(arm.control for arm in scores.arms.values()):
+            continue
         bank = Shelf(None, scores.setup.model.name)[scores.setup.dataset]
         problems = find_benchmark(bank.dataset).problems("test", data_dir)
         assert not any(bank.has_seen(problems[answer.index].question) for answer in scores.answers), name

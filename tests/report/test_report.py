@@ -108,6 +108,8 @@ def test_a_report_never_replaces_a_run(cli, tmp_path):
     for name in ("results.json", "run.json"):
         assert "would be lost" in cli("report", tmp_path, "--out", tmp_path / name).error
     assert Run.load(tmp_path) == made_up.run()
+    (tmp_path / "rows.jsonl").write_text("{}\n{}")
+    assert "import --method" in cli("report", tmp_path / "rows.jsonl").error
 
 
 def test_datasets_stand_side_by_side_as_in_the_paper():

@@ -14,6 +14,7 @@ import pytest
 import safetensors.numpy
 from stored import holds
 
+from sophia_eval import grading
 from sophia_eval.bank.store import Bank
 from sophia_eval.store import launches
 from sophia_eval.store.records import Scores
@@ -30,7 +31,8 @@ def stored(*parts):
 
 def test_traces_open_and_can_be_extended_and_built_on(cli, tmp_path):
     old = [stored("traces", "traces", f"{number:06}.json") for number in range(30)]
-    assert holds([asdict(trace) for trace in TraceSet(OLD / "traces")], old)
+    marked_again = [each | {"grader": grading.VERSION} for each in old]
+    assert holds([asdict(trace) for trace in TraceSet(OLD / "traces")], marked_again)
     assert holds(asdict(TraceSet(OLD / "traces").origin), stored("traces", "traces.json"))
     traces = shutil.copytree(OLD / "traces", tmp_path / "traces")
     more = ["--dataset", "starter", "--limit", 32, "--max-tokens", 100, "--out", traces]

@@ -90,7 +90,7 @@ def all_else_agrees(native, served, requests, whole):
 
 
 def main(kind, folder, arguments, thorough=False):
-    if os.environ.get("TRITON_INTERPRET"):
+    if os.environ.get("TRITON_INTERPRET") == "1":
         choose_the_gpus_runner()
     embedder, name = tiny.model(seed=1), kind
     if kind in SHAPES:

@@ -27,7 +27,13 @@ LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_
 
 def python(*arguments, code=0, **variables):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | LOCAL | variables, timeout=900)
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"TRITON_INTERPRET": "0"} | LOCAL | variables,
+        timeout=900,
+    )
     assert done.returncode == code, done.stderr[-4000:]
     return done
 

@@ -75,7 +75,9 @@ class Conclude(BaseRecipe):
             for some in (traces.fit, traces.development)
         )
         if len(ended) < _SUPPORT:
-            raise Unsupported(f"{len(ended)} traces of several steps that end are too few: collect more traces")
+            raise Unsupported(
+                f"it needs {_SUPPORT} traces of several steps that end, and has {len(ended)}: collect more"
+            )
         fitted = Fitted(None, {"conclude": np.mean([last_step_minus_rest(trace) for trace in ended], axis=0)})
         right = [trace for trace in development if trace.correct]
         if len(right) >= _SUPPORT and (probe := fit_probe([trace for trace in ended if trace.correct])):

@@ -94,7 +94,8 @@ class Finish(BaseRecipe):
         concluding, going_on = concluding_and_going_on(traces.fit)
         if min(concluding.size, going_on.size) < _SUPPORT:
             raise Unsupported(
-                f"{concluding.size} concluding and {going_on.size} other steps are too few: collect more traces"
+                f"it needs {_SUPPORT} concluding steps and as many others, "
+                f"and has {concluding.size} and {going_on.size}: collect more traces"
             )
         scale = Scale.fit(np.concatenate([trace.probes().copy() for trace in traces.fit]))
         peaks = {  # the gate is not asked after the last piece

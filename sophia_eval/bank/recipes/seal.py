@@ -50,7 +50,7 @@ class Seal(BaseRecipe):
     def fit(cls, traces: Splits, replay: Replay) -> Fitted:
         if layer(traces.depth) not in traces.layers:
             raise Unsupported(
-                f"it patches layer {layer(traces.depth)}, which the bank does not cover: build it into a bank of its own"
+                f"it patches layer {layer(traces.depth)}, which the bank does not cover: give it a bank of its own"
             )
         pools = {True: Pool(), False: Pool()}
         for paragraph, residual in traces.paragraphs(traces.fit[:_MOST_TRACES]):
@@ -58,9 +58,8 @@ class Seal(BaseRecipe):
         counts = {"executing": pools[True].size, "doubting": pools[False].size}
         if min(counts.values()) < _SUPPORT:
             raise Unsupported(
-                "{executing} paragraphs that execute and {doubting} that doubt are too few: collect more traces".format(
-                    **counts
-                )
+                f"it needs {_SUPPORT} paragraphs that execute and as many that doubt, "
+                f"and has {pools[True].size} and {pools[False].size}: collect more traces"
             )
         fitted = Fitted(None, {"seal": contrast(pools[True], pools[False])}, settings={"layer": layer(traces.depth)})
         chosen = calibration.shortest_safe(replay, fitted, LADDER)

@@ -5,15 +5,15 @@ transformers calls `attend` from the model's own attention modules, through its 
 
 import math
 from collections.abc import Callable
-from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from sophia_eval.engine.native.pages import PAGE, LayerShape, Pool, Span, pages_for
+from sophia_eval.engine.native.pages import PAGE, LayerShape, Places, Pool, Span, pages_for
 
 NAME = "sophia_paged"
 _SHORT_SPAN = 64  # tokens. Past this, it pays to gather a copy of the cache
@@ -80,24 +80,23 @@ class _Prefilling:
 class _Plan:
     """The indices of one pass, shared by all layers of one shape."""
 
-    def __init__(self, spans: list[Span], layer: LayerShape) -> None:
-        slots = [(span.pages[at // PAGE], at % PAGE) for span in spans for at in range(span.start, span.end)]
-        self.page, self.slot = torch.tensor(slots, device=layer.device).T.contiguous()
+    def __init__(self, spans: list[Span], places: Places, layer: LayerShape) -> None:
+        self.page, self.slot = (torch.from_numpy(each).to(layer.device) for each in (places.page, places.slot))
         in_place = layer.float32_on_cpu
         # Under int8 a token must get the same bits whether it is decoded, or read with any others.
         longest = (math.inf if layer.quantized else _SHORT_SPAN) if in_place else 1
-        short = list(takewhile(lambda span: span.end - span.start <= longest, spans))
-        groups = [short] * bool(short) if in_place else _gathered_together(short)
+        short = int(np.logical_and.accumulate(places.counts <= longest).sum())
         self.parts: list[Callable[[Tensor, Tensor, Tensor, float], Tensor]]
-        if in_place:
+        if in_place and short:
             from sophia_eval.engine.native.cpu.attention import InPlace
 
-            self.parts = [InPlace(some, layer) for some in groups]
+            self.sizes = [int(places.counts[:short].sum())]
+            self.parts = [InPlace(places, self.sizes[0], layer)]
         else:
-            self.parts = [_Decoding(some, layer) for some in groups]
-        self.sizes = [sum(span.end - span.start for span in some) for some in groups]
-        self.parts += [_Prefilling(span, layer) for span in spans[len(short) :]]
-        self.sizes += [span.end - span.start for span in spans[len(short) :]]
+            groups = _gathered_together(spans[:short])
+            self.parts, self.sizes = [_Decoding(some, layer) for some in groups], list(map(len, groups))
+        self.parts += [_Prefilling(span, layer) for span in spans[short:]]
+        self.sizes += places.counts[short:].tolist()
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """From and to [token, head, size]."""
@@ -117,7 +116,8 @@ class Pass:
     """One forward pass. Short spans come first. Every index is made here, so the layers only do arithmetic."""
 
     def __init__(self, spans: list[Span], layers: list[LayerShape], pool: Pool) -> None:
-        plans = {layer: _Plan(spans, layer) for layer in set(layers)}
+        self.places = Places(spans)
+        plans = {layer: _Plan(spans, self.places, layer) for layer in set(layers)}
         self._layers = [(plans[layer], layer.source is None, *pool.layers[at]) for at, layer in enumerate(layers)]
         self._calls = 0
 

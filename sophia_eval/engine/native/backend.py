@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -14,11 +15,10 @@ from sophia_eval.engine.backend import POOLED_TOGETHER, Advance, Backend, Batch,
 from sophia_eval.engine.model import Model
 from sophia_eval.engine.native.drafts import Drafter, Odds
 from sophia_eval.engine.native.reader import open_reader
-from sophia_eval.engine.native.residual import Residuals
-from sophia_eval.engine.native.runner import PassOutput, Runner, Session
+from sophia_eval.engine.native.runner import Runner, Session
 from sophia_eval.engine.native.sequence import Sequence
-from sophia_eval.engine.pooling import SpanPooler
-from sophia_eval.engine.sampling import Ask, Chosen, choose
+from sophia_eval.engine.pooling import DETACH_EVERY, SpanPooler
+from sophia_eval.engine.sampling import Ask, Chosen, choose, likeliest
 from sophia_eval.reasoning.states import Array
 from sophia_eval.steering.policy import Patch
 from sophia_eval.steering.request import Pooled
@@ -41,9 +41,8 @@ class NativeBackend(Backend):
 
     @contextmanager
     def batch(self, load: Load, share: float) -> Iterator[Batch]:
-        residuals = Residuals(self.model, load.patched, load.read)
-        with self.runner.session(residuals, [load.longest] * load.rows, share) as session:
-            yield _Batch(session, pools=bool(load.read), drafts=self.runner.on_own_loops)
+        with self.runner.session([load.longest] * load.rows, share, load.patched, load.read) as session:
+            yield _Batch(session, pools=bool(load.read), drafts=self.runner.drafts)
 
     def pool(
         self, documents: Iterable[Document], layers: tuple[int, ...], window: int | None, advance: Advance
@@ -58,80 +57,117 @@ class NativeBackend(Backend):
 
 class _Batch:
     def __init__(self, session: Session, pools: bool, drafts: bool) -> None:
-        self._session, self._pools, self._drafts = session, pools, drafts
-        self._odds = Odds()
+        self.session, self.pools = session, pools
+        self.rows: dict[Sequence, _Row] = {}  # all that are open
+        self._odds = Odds() if drafts else None
+        self._passes = 0
 
     def open(self, tokens: list[int], pooled_from: int, steered: bool, expected: Items[int] = ()) -> Row:
-        sequence = Sequence(tokens, borrowable=(pooled_from if self._pools else len(tokens)) - 1)
-        return _Row(self._session, sequence, SpanPooler(pooled_from, unit=True), Drafter(self._odds, tokens, expected))
+        sequence = Sequence(tokens, borrowable=(pooled_from if self.pools else len(tokens)) - 1)
+        drafter = Drafter(self._odds, tokens, expected) if self._odds else None
+        return self.rows.setdefault(sequence, _Row(self, sequence, SpanPooler(pooled_from, unit=True), drafter))
 
     def step(self, asks: Mapping[Any, Ask], advance: Advance) -> Mapping[Row, Chosen]:
         if not any(row.ready for row in asks):
-            for row, ask in asks.items() if self._drafts else ():
+            for row, ask in asks.items() if self._odds else ():
                 row.sequence.draft = row.drafter.draft(len(asks), ask.room)
-            rows = {row.sequence: row for row in asks}
-            advance(sum(rows[output.sequence].take(output) for output in self._session.step(list(rows), logits=True)))
-        ready = [row for row in asks if row.ready]
-        return dict(zip(ready, choose([row.logits for row in ready], [asks[row] for row in ready]), strict=True))
+            advance(self._read([row.sequence for row in asks]))
+        chosen, special = dict[Row, Chosen](), list[_Row]()
+        for row, ask in asks.items():
+            if row.ready and ask.is_plain:
+                chosen[row] = Chosen([row.logits.likeliest[row.place]] * len(ask.draws))
+            elif row.ready:
+                special.append(row)
+        made = choose([row.logits.rows[row.place] for row in special], [asks[row] for row in special])
+        return chosen | dict(zip(special, made, strict=True))
+
+    def _read(self, sequences: list[Sequence]) -> int:
+        """One pass. Returns how many more of the given tokens are now read."""
+        passed, self._passes = self.session.step(sequences, logits=True), self._passes + 1
+        for row in self.rows.values() if self.pools and not self._passes % DETACH_EVERY else ():
+            row.pooler.detach()
+        logits, place, given = _Logits(passed.values), 0, 0
+        residuals = [None] * len(passed.counts) if passed.residuals is None else passed.residuals.split(passed.counts)
+        for sequence, size, rows in zip(passed.sequences, passed.sizes, residuals, strict=True):
+            given += self.rows[sequence].take(logits, place, rows)
+            place += size
+        return given
+
+
+class _Logits:
+    """Those of one pass. All rows share the work of finding the likeliest tokens."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values
+
+    @cached_property
+    def likeliest(self) -> list[int]:
+        return likeliest(self._values)
+
+    @cached_property
+    def rows(self) -> tuple[Tensor, ...]:
+        return self._values.unbind()
 
 
 class _Row:
     """Its sequence may run ahead of it, by a draft. Nothing of a drafted token is used before `extend` brings it."""
 
-    def __init__(self, session: Session, sequence: Sequence, pooler: SpanPooler, drafter: Drafter) -> None:
-        self.sequence, self.drafter = sequence, drafter
-        self._session, self._pooler = session, pooler
-        self._length = self._given = len(sequence.tokens)
-        self._given_read = 0
-        self._output: PassOutput | None = None  # of the pass that read its last token
+    def __init__(self, batch: _Batch, sequence: Sequence, pooler: SpanPooler, drafter: Drafter | None) -> None:
+        self.sequence, self.pooler, self.drafter = sequence, pooler, drafter
+        self.ready = False
+        self.logits: Any = None  # while it is ready: those of the pass that read its last token,
+        self.place = 0  # and that token's place among them
+        self._batch = batch
+        self._length = self._given = self._given_unread = len(sequence.tokens)
+        self._residuals: Tensor | None = None  # of the last tokens that its sequence has read
 
-    @property
-    def ready(self) -> bool:
-        return self._output is not None
-
-    @property
-    def logits(self) -> Tensor:
-        assert self._output
-        return self._output.values[self._length - 1 - len(self.sequence.tokens)]
-
-    def take(self, output: PassOutput) -> int:
+    def take(self, logits: _Logits, place: int, residuals: Tensor | None) -> int:
         """Returns how many more of the given tokens are now read."""
-        self._output = None if self.sequence.unread else output
-        self._pool(output, output.start)
-        before, self._given_read = self._given_read, max(self._given_read, min(self.sequence.cached, self._given))
-        return self._given_read - before
+        sequence = self.sequence
+        if sequence.cached == len(sequence.tokens):
+            self.ready, self.logits, self.place = True, logits, place
+        if residuals is not None:
+            self._residuals, ahead = residuals if self.drafter else None, sequence.cached - self._length
+            self.pooler.feed(sequence.cached - residuals.shape[0], residuals[:-ahead] if ahead > 0 else residuals)
+        if not self._given_unread:
+            return 0
+        before, self._given_unread = self._given_unread, min(self._given_unread, max(self._given - sequence.cached, 0))
+        return before - self._given_unread
 
     def fork(self) -> Row:
         twin = copy.copy(self)
-        twin.sequence, twin._pooler = self._session.fork(self.sequence), self._pooler.fork()
-        twin.drafter = self.drafter.fork()
-        return twin
+        twin.sequence, twin.pooler = self._batch.session.fork(self.sequence), self.pooler.fork()
+        twin.drafter = self.drafter and self.drafter.fork()
+        return self._batch.rows.setdefault(twin.sequence, twin)
 
     def extend(self, keep: int, tokens: Items[int], patch: Patch | None) -> None:
         sequence, follows = self.sequence, keep == self._length
-        self.drafter.extend(keep, tokens)
         self._length = keep + len(tokens)
-        if self._output and follows and sequence.tokens[keep:][:1] == tokens and sequence.patches.get(keep) is patch:
-            self._pool(self._output, keep)
-            return
-        self._output = None
-        self._pooler.rewind(keep)
-        self._session.truncate(sequence, keep)
-        sequence.tokens += tokens[:-1]
-        sequence.append(tokens[-1], patch)
-
-    def _pool(self, output: PassOutput, start: int) -> None:
-        if output.residuals is not None:
-            self._pooler.feed(start, output.residuals[start - output.start : self._length - output.start])
+        if self.drafter:
+            self.drafter.extend(keep, tokens)
+        if keep < len(sequence.tokens):
+            drafted = follows and self.ready and sequence.tokens[keep : keep + 1] == tokens
+            if drafted and sequence.patches.get(keep) is patch:
+                self.place += 1
+                if self._residuals is not None:
+                    self.pooler.feed(keep, self._residuals[keep - len(sequence.tokens)][None])
+                return
+            self.pooler.rewind(keep)
+            self._batch.session.truncate(sequence, keep)
+        sequence.tokens += tokens
+        if patch:
+            sequence.patches[self._length - 1] = patch
+        self.ready, self.logits, self._residuals = False, None, None
 
     def cut(self, position: int) -> None:
-        self._pooler.cut(position)
+        self.pooler.cut(position)
 
     def mean(self, span: int, layer: int) -> Array:
-        return self._pooler.means[span][layer].cpu().numpy()
+        return self.pooler.means[span][layer].cpu().numpy()
 
     def pooled(self, layers: int) -> Pooled:
-        return self._pooler.pooled(layers)
+        return self.pooler.pooled(layers)
 
     def close(self) -> None:
-        self._session.release(self.sequence)
+        self._batch.session.release(self.sequence)
+        del self._batch.rows[self.sequence]

@@ -4,7 +4,9 @@ import math
 import os
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -65,8 +67,7 @@ class LayerShape:
         return self.heads * (self.key_size + self.value_room) * self.stored.itemsize if self.source is None else 0
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Positions [start, end) of a sequence whose cache lies in `pages`."""
 
     pages: list[int]
@@ -75,6 +76,21 @@ class Span:
 
     def first_page(self, window: int | None) -> int:
         return 0 if window is None else max(self.start - window + 1, 0) // PAGE
+
+
+class Places:
+    """Where the tokens of some spans lie, as arrays."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        tables, starts, ends = zip(*spans, strict=True)
+        lengths = np.fromiter(map(len, tables), int)
+        self.pages = np.fromiter(chain.from_iterable(tables), int)  # all their block tables, one after another
+        self.counts = np.subtract(ends, starts)
+        # For each token: its place in its span, its position, and where its block table starts.
+        self.within = np.arange(self.counts.sum()) - (self.counts.cumsum() - self.counts).repeat(self.counts)
+        self.positions = self.within + np.repeat(starts, self.counts)
+        self.tables = (lengths.cumsum() - lengths).repeat(self.counts)
+        self.page, self.slot = self.pages[self.tables + self.positions // PAGE], self.positions % PAGE
 
 
 def pages_that_fit(layers: list[LayerShape], share: float) -> int:
@@ -96,8 +112,9 @@ def _empty(shape: tuple[int, ...], layer: LayerShape) -> Tensor:
 class Pool:
     """Keys are [page, head, size, token] and values [page, head, token, size], the orders that attention reads."""
 
-    def __init__(self, layers: list[LayerShape], size: int) -> None:
-        self.size = size
+    def __init__(self, layers: list[LayerShape], size: int, zeroed: bool = True) -> None:
+        """torch's attention multiplies unused slots by zero, and 0 * NaN is NaN. So it needs fresh pages `zeroed`."""
+        self.size, self._zeroed = size, zeroed
         self.layers: list[tuple[Tensor, Tensor]] = []
         self._stores: list[Tensor] = []
         for layer in layers:
@@ -116,11 +133,13 @@ class Pool:
         return len(self._free)
 
     def take(self, count: int, like: int | None = None) -> list[int]:
-        """Fresh pages, zeroed (attention multiplies unused slots by zero, and 0 * NaN is NaN) or copies of one."""
+        """Fresh pages, or copies of one."""
         pages = [self._free.pop() for _ in range(count)]
         for page in pages:
-            for store in self._stores:
-                store[page] = 0 if like is None else store[like]
+            if like is not None:
+                torch._foreach_copy_([store[page] for store in self._stores], [store[like] for store in self._stores])
+            elif self._zeroed:
+                torch._foreach_zero_([store[page] for store in self._stores])
         return self.share(pages)
 
     def share(self, pages: list[int]) -> list[int]:

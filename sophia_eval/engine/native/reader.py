@@ -6,7 +6,6 @@ from collections.abc import Sequence as Items
 from contextlib import contextmanager
 
 from sophia_eval.engine.backend import Advance, Document, add_to_windows
-from sophia_eval.engine.native.residual import Residuals
 from sophia_eval.engine.native.runner import Runner, Session
 from sophia_eval.engine.native.sequence import Sequence
 from sophia_eval.engine.pooling import SpanPooler
@@ -73,12 +72,13 @@ class Reader:
     def read(self, texts: list[RunningText], advance: Advance | None = None) -> None:
         """Pool every piece added so far. Only tokens that are new to a text's running cache go through the model."""
         while waiting := {each.sequence: each for each in texts if each.has_unread(self.session)}:
-            for output in self.session.step(list(waiting), logits=False):
-                text = waiting[output.sequence]
-                rows = output.values if output.residuals is None else output.residuals
-                skip = max(len(text.head) - output.start, 0)
+            passed = self.session.step(list(waiting), logits=False)
+            vectors = passed.values if passed.residuals is None else passed.residuals
+            for sequence, rows in zip(passed.sequences, vectors.split(passed.counts), strict=True):
+                text, start = waiting[sequence], sequence.cached - len(rows)
+                skip = max(len(text.head) - start, 0)
                 if skip <= len(rows):
-                    text.pooler.feed(output.start + skip + text.offset, rows[skip:])
+                    text.pooler.feed(start + skip + text.offset, rows[skip:].clone())
                     if advance:
                         advance(len(rows) - skip)
 
@@ -99,5 +99,5 @@ def open_reader(
 ) -> Iterator[Reader]:
     """A Reader with memory for up to `rows` texts at once, within a share of free memory."""
     window = min(window or runner.model.context, runner.model.context)
-    with runner.session(Residuals(runner.model, read=layers), [window] * rows, share) as session:
+    with runner.session([window] * rows, share, read=layers) as session:
         yield Reader(runner, session, window, layers)

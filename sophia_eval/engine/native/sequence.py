@@ -1,14 +1,14 @@
-"""A run of tokens on its way through a model. Plain data: the cache keeps the tensors."""
+"""A run of tokens on its way through a model. Plain data: the KV cache keeps the tensors."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sophia_eval.steering.policy import Patch
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """Holds all that is needed to rebuild its cache, so that it can give its memory up and wait."""
 
@@ -38,5 +38,11 @@ class Sequence:
         return next((at for at in range(limit) if self.tokens[at] != other.tokens[at]), limit)
 
 
-# What a cache makes of one pass: how many tokens it read of each sequence, their outputs, and all tokens' residuals.
-Passed = tuple[list[tuple[Sequence, int]], tuple[Tensor, ...], Tensor | None]
+class Passed(NamedTuple):
+    """What one forward pass gave. Each sequence's `cached` has already moved past the tokens that it read."""
+
+    sequences: list[Sequence]
+    counts: list[int]  # of the tokens that each read
+    values: Tensor  # the logits of each one's last token and of any draft after it, or every token's final hidden state
+    sizes: list[int]  # how many rows of `values` each has
+    residuals: Tensor | None  # [token, layer read, width]

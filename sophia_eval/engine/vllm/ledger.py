@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from sophia_eval.engine.pooling import SpanPooler
+from sophia_eval.engine.pooling import DETACH_EVERY, SpanPooler
 from sophia_eval.engine.sampling import Ask, Chosen, choose
 from sophia_eval.reasoning.states import Array
 from sophia_eval.steering.policy import Patch
@@ -35,6 +35,7 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
         self._rows: dict[str, int] = {}  # by request
+        self._passes = 0
         self._asks: dict[int, Ask] = {}
         self._chosen: dict[int, Chosen] = {}
 
@@ -98,17 +99,20 @@ class Ledger:
             for at in range(start, start + count)
         ]
 
-    def pool(self, layout: Layout, residuals: Callable[[Sequence[int], int], Tensor]) -> None:
-        """`residuals` gives [token, layer, width] for some layers and so many tokens. No position counts twice."""
-        selected: dict[tuple[int, ...], Tensor] = {}
-        first = 0
-        for request, start, count in layout:
-            entry, end = self._entry(request), first + count
+    def pool(self, layout: Layout, residuals: Callable[[int, Sequence[int]], Tensor]) -> None:
+        """`residuals` gives [token, layer, width] for so many tokens and some layers. No position counts twice."""
+        selected: dict[tuple[int, ...], tuple[Tensor, ...]] = {}
+        counts, self._passes = [count for *_, count in layout], self._passes + 1
+        for at, (request, start, count) in enumerate(layout):
+            entry = self._entry(request)
             if entry and entry.pooler and (skip := max(entry.head - start, 0)) <= count:
                 if (layers := tuple(entry.layers)) not in selected:
-                    selected[layers] = residuals(layers, sum(count for *_, count in layout))
-                entry.pooler.feed(start + skip + entry.shift, selected[layers][first + skip : end])
-            first = end
+                    selected[layers] = residuals(sum(counts), layers).split(counts)
+                rows = selected[layers][at]
+                entry.pooler.feed(start + skip + entry.shift, rows[skip:] if skip else rows)
+        for each in () if self._passes % DETACH_EVERY else self._entries.values():
+            if each.pooler:
+                each.pooler.detach()
 
     def steer_sampler(self, layout: Layout, logits: Tensor) -> None:
         """Choose for every arm of the rows that asked, and leave vLLM's greedy sampler only the first arm's token."""

@@ -1,14 +1,13 @@
 """The worker that vLLM starts on each device: its own, with hooks on the blocks and a ledger of our rows."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.platforms import current_platform
 
-from sophia_eval.engine.patching import Stage, push
+from sophia_eval.engine.patching import Tap, Taps
 from sophia_eval.engine.vllm.ledger import Layout, Ledger
 
 if current_platform.is_cpu():
@@ -17,35 +16,8 @@ else:
     from vllm.v1.worker.gpu_worker import Worker
 
 
-class Tap(nn.Module):
-    """One block's static buffers. It never branches on data, so it can be compiled, and captured in a CUDA graph."""
-
-    seen: Tensor | None  # [token, width]
-    offsets: Tensor | None  # [token, width]
-    relative: Tensor  # [token, 1]
-    norm: Tensor  # of the pass's first token. It shows whether all devices see the same stream
-
-    def __init__(self, seen: Tensor | None, offsets: Tensor | None, relative: Tensor) -> None:
-        super().__init__()
-        for name, tensor in (("seen", seen), ("offsets", offsets), ("relative", relative)):
-            self.register_buffer(name, tensor, persistent=False)
-        self.register_buffer("norm", relative.new_zeros(1, dtype=torch.float32), persistent=False)
-
-    def forward(self, output: Any) -> Any:
-        """A block gives the stream, or two parts whose sum it is, or the stream and None."""
-        hidden, rest = (output[0], output[1]) if isinstance(output, tuple) else (output, None)
-        stream = (hidden.float() if rest is None else hidden.float() + rest.float()).reshape(-1, hidden.shape[-1])
-        tokens = stream.shape[0]
-        self.norm.copy_(stream[:1].norm(dim=-1))
-        if self.seen is not None:
-            self.seen[:tokens].copy_(stream)
-        if self.offsets is None:
-            return output
-        steered = hidden + push(stream, self.offsets[:tokens], self.relative[:tokens]).view(hidden.shape)
-        return (steered.to(hidden.dtype), *output[1:]) if isinstance(output, tuple) else steered.to(hidden.dtype)
-
-
 def _tap(block: Any, inputs: Any, output: Any) -> Any:
+    block.sophia_norm.copy_(Tap.stream(output)[:1].norm(dim=-1))  # it shows whether all devices see the same stream
     return block.sophia_tap(output)
 
 
@@ -65,13 +37,13 @@ class SteeredWorker(Worker):
             return [getattr(self._ledger, name)(*arguments) for name, *arguments in calls][-1]
 
     def sophia_norms(self) -> list[float]:
-        return [float(part.norm) for part in self.get_model().modules() if isinstance(part, Tap)]
+        return [float(block.get_buffer("sophia_norm")) for block in self._tapped]
 
     @torch.inference_mode()
     def execute_model(self, scheduled: Any) -> Any:
         self._layout = ()
         output = super().execute_model(scheduled)
-        self._ledger.pool(self._layout, self._residuals)
+        self._ledger.pool(self._layout, self._taps.residuals)
         return output
 
     def _add_taps(self, patched: list[int], read: list[int]) -> None:
@@ -81,19 +53,15 @@ class SteeredWorker(Worker):
         blocks = next(
             part for part in text.modules() if isinstance(part, nn.ModuleList) and len(part) == config.num_hidden_layers
         )
-        tokens, zeros = self.scheduler_config.max_num_batched_tokens, partial(torch.zeros, device=self.device)
-        self._stage = Stage(patched, self.device)
-        self._relative, self._dirty = zeros(tokens, 1, dtype=torch.bool), 0
-        # Tensors of their own, since a compiler treats writes to views of one tensor as writes to all of it.
-        self._offsets = {layer: zeros(tokens, config.hidden_size, dtype=torch.float32) for layer in patched}
-        self._seen = {layer: zeros(tokens, config.hidden_size, dtype=self.model_config.dtype) for layer in read}
-        for layer in {*patched, *read}:
-            blocks[layer].sophia_tap = Tap(self._seen.get(layer), self._offsets.get(layer), self._relative)
-            blocks[layer].register_forward_hook(_tap)
-
-    def _residuals(self, places: Sequence[int], tokens: int) -> Tensor:
-        seen = list(self._seen.values())
-        return torch.stack([seen[place][:tokens] for place in places], dim=1)
+        tokens, dtype = self.scheduler_config.max_num_batched_tokens, self.model_config.dtype
+        self._taps = Taps(patched, read, tokens, config.hidden_size, dtype, self.device)
+        self._tapped = [blocks[layer] for layer in self._taps.by_layer]
+        for block, tap in zip(self._tapped, self._taps.by_layer.values(), strict=True):
+            block.sophia_tap = tap
+            block.register_buffer(
+                "sophia_norm", torch.zeros(1, dtype=torch.float32, device=self.device), persistent=False
+            )
+            block.register_forward_hook(_tap)
 
     def _watch_order(self) -> None:
         """The order of a pass's rows is known only inside the runner, just before the pass. This seam is private."""
@@ -127,13 +95,4 @@ class SteeredWorker(Worker):
 
     def _begin(self, requests: Sequence[str], starts: Any, counts: Any) -> None:
         self._layout = list(zip(requests, starts.tolist(), counts.tolist(), strict=False))
-        staged = self._stage(self._ledger.patches(self._layout))
-        tokens = len(staged.choice) if staged else 0
-        for layer, offsets in self._offsets.items():
-            if staged:
-                torch.index_select(staged.offsets[self._stage.places[layer]], 0, staged.choice, out=offsets[:tokens])
-            if self._dirty > tokens:
-                offsets[tokens : self._dirty] = 0
-        if staged:
-            self._relative[:tokens] = staged.relative
-        self._dirty = tokens
+        self._taps.stage(self._ledger.patches(self._layout))

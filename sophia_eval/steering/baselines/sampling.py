@@ -9,6 +9,7 @@ from sophia_eval.method import Method
 class Sampled(Method):
     name = "sampling"
     about = "Sampling at the temperature and cut-offs that the model's makers recommend."
+    version = 2
 
     class Settings(Method.Settings):
         seed: int | None = None  # by default, the run's

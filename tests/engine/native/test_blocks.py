@@ -5,14 +5,13 @@ import tiny
 import torch
 
 from sophia_eval.engine.native.cpu import blocks, linear
-from sophia_eval.engine.native.residual import Residuals
 from sophia_eval.engine.native.runner import Runner
 from sophia_eval.engine.native.sequence import Sequence
 
 
 def read(model, tokens):
-    with torch.inference_mode(), Runner(model).session(Residuals(model), [len(tokens)], 0.1) as session:
-        return session.step([Sequence(tokens)], logits=False)[0].values
+    with torch.inference_mode(), Runner(model).session([len(tokens)], 0.1) as session:
+        return session.step([Sequence(tokens)], logits=False).values
 
 
 def count_fused(model):

@@ -120,7 +120,7 @@ def test_under_int8_a_row_has_the_same_bits_in_any_batch(monkeypatch, threads):
     torch.set_num_threads(threads)
     try:
         together, alone = bits(3), bits(1)
-        monkeypatch.setattr(paged, "_PREFILL_TOKENS", 23)
+        monkeypatch.setattr(paged, "PREFILL_TOKENS", 23)
         assert together == alone == bits(2)
     finally:
         torch.set_num_threads(before)

@@ -132,7 +132,7 @@ def test_rows_wait_when_memory_runs_short(setup, monkeypatch):
     jobs = requests(setup, *all_arms()[2:7])
     roomy = run(setup, jobs)
     monkeypatch.setattr(paged, "pages_that_fit", lambda layers, share: 13)
-    monkeypatch.setattr(paged, "_PREFILL_TOKENS", 50)
+    monkeypatch.setattr(paged, "PREFILL_TOKENS", 50)
     assert outcomes(run(setup, jobs)) == outcomes(roomy)
 
 
@@ -330,6 +330,8 @@ def test_a_decode_step_is_one_graph(llama, monkeypatch):
         ),
     )
     jobs = requests(llama, Arm("paper"), max_tokens=40)
-    compiled = run(llama, jobs, compile=True)
+    generator = SteeredGenerator(llama.target, llama.embedder, compile=True)
+    tiny.results(generator, requests(llama, max_tokens=5))  # first with no hook
+    compiled = tiny.results(generator, jobs)
     assert outcomes(compiled) == outcomes(run(llama, jobs))
     assert 0 < len(graphs) < 8

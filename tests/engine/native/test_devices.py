@@ -1,4 +1,4 @@
-"""What a GPU, or several, would meet. The last test runs only on one."""
+"""The path of models that our Triton kernels do not serve, such as those that are spread over several GPUs."""
 
 from dataclasses import replace
 
@@ -77,17 +77,3 @@ def test_when_memory_is_short_the_embedder_does_not_thrash(monkeypatch):
     made = tiny.results(generator, requests)
     needed = sum(len(embedder.tokenizer.encode(each.generation.text)) for each in made)
     assert needed < read["embedder"] < 2.5 * needed  # a row that has had to wait is read once more
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma4"])
-def test_a_gpu_gives_the_cpus_tokens_in_float32(kind):
-    target, embedder = tiny.model(kind), tiny.model(kind, seed=1)
-    expected = tiny.results(SteeredGenerator(target, embedder), jobs(target, embedder))
-    for model in (target, embedder):
-        model.network.cuda()
-    generator = SteeredGenerator(target, embedder)
-    assert generator.backend.runner.paged
-    assert [each.generation for each in tiny.results(generator, jobs(target, embedder))] == [
-        each.generation for each in expected
-    ]

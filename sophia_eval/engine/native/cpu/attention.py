@@ -1,6 +1,5 @@
 """Attention on a CPU in float32, which reads the pages of the KV cache where they lie."""
 
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,22 +8,16 @@ from torch import Tensor
 
 from sophia_eval.engine.native.cpu import fused
 from sophia_eval.engine.native.cpu.lanes import as_array
-from sophia_eval.engine.native.pages import LayerShape, Span
+from sophia_eval.engine.native.pages import LayerShape, Places
 
 
 class InPlace:
-    """For some spans of one pass, token by token."""
+    """For the first so many tokens of a pass, one by one."""
 
-    def __init__(self, spans: list[Span], layer: LayerShape) -> None:
-        starts = accumulate((len(span.pages) for span in spans), initial=0)
-        self.pages = torch.from_numpy(np.array([page for span in spans for page in span.pages]))
-        self.places = torch.tensor(
-            [
-                (start, max(at + 1 - (layer.window or at + 1), 0), at)
-                for span, start in zip(spans, starts, strict=False)
-                for at in range(span.start, span.end)
-            ]
-        )
+    def __init__(self, places: Places, tokens: int, layer: LayerShape) -> None:
+        oldest = np.maximum(places.positions + 1 - (layer.window or 2**62), 0)
+        self.pages = torch.from_numpy(places.pages)
+        self.places = torch.from_numpy(np.stack([places.tables, oldest, places.positions], 1)[:tokens])
         self.size = layer.value_size
         fused.use_torch_threads()
 

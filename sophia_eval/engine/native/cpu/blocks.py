@@ -15,6 +15,7 @@ from sophia_eval.engine.native.attention import Pass
 from sophia_eval.engine.native.cpu import fused, linear
 from sophia_eval.engine.native.cpu.lanes import as_array
 from sophia_eval.engine.native.cpu.linear import PackedLinear, Product, Replacements
+from sophia_eval.engine.native.lending import lent
 
 _FAMILY = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
 _PARTS = {"Linear", "PackedLinear", "SiLU", "SiLUActivation", "_TokenByToken"}  # besides those of the model's own file
@@ -112,5 +113,6 @@ class FasterParts:
         if self._twins and self._packed_at != model.version:  # its owner has trained it since
             self._twins.clear()
             self._twins, self._packed_at = linear.packed_copies(model.network), model.version
-        with linear.lent(fused_blocks(model, self._twins) if fuse else {}), linear.lent(self._twins):
+        blocks = fused_blocks(model, self._twins) if fuse else {}
+        with lent({part: twin.forward for twins in (blocks, self._twins) for part, twin in twins.items()}):
             yield

@@ -1,8 +1,6 @@
 """Linear layers on our CPU kernels, with sibling projections fused into one product."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -85,15 +83,3 @@ def packed_copies(network: nn.Module) -> Replacements:
     if sum(layer.weight.nbytes for group in groups for layer in group) > free_memory(torch.device("cpu")) / 2:
         return {}
     return {layer: twin for group in groups for layer, twin in pack(group, kernels.repacked).items()}
-
-
-@contextmanager
-def lent(twins: Mapping[Any, Any]) -> Iterator[None]:
-    """Route modules through the `forward` of their twins. The caller's model is as it was afterwards."""
-    for layer, twin in twins.items():
-        vars(layer)["forward"] = twin.forward
-    try:
-        yield
-    finally:
-        for layer in twins:
-            vars(layer).pop("forward", None)
