@@ -31,6 +31,9 @@ def generate(
         require_room(len(request.prompt) + len(request.prefix), model.context, request.sample)
         embeds = Signal.FEATURE in traits.signals(request)
         groups[embedders(request.bank) if embeds and request.bank else None][number] = request
+    if len(groups) > 1 and None in groups:  # these can join any batch, and share its prompts and prefixes
+        plain = groups.pop(None)
+        next(iter(groups.values())).update(plain)
     for embedder, group in groups.items():
         yield from _decode(backend, embedder, group, traits, advance)
 

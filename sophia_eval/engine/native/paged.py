@@ -145,15 +145,15 @@ class Paged:
     def _schedule(self, sequences: list[Sequence]) -> dict[Sequence, int]:
         """How many tokens of each to read."""
         work: dict[Sequence, int] = {}
-        room = PREFILL_TOKENS
+        room, lenders = PREFILL_TOKENS, list[Sequence]()
         for sequence in sequences:
             running = sequence.memory is not None
             if running and sequence.cached + 1 == len(sequence.tokens) <= len(sequence.memory) * PAGE:
                 work[sequence] = 1
                 continue
             if not running or sequence.unread > 1:
-                if room <= 0:
-                    continue
+                if room <= 0 or (not running and any(sequence.follows(each, each.cached + PAGE) for each in lenders)):
+                    continue  # by the next pass it can borrow what another is about to read
                 if not running and work and self.pool.free < pages_for(len(sequence.tokens)) + len(work):
                     room = 0  # it would only be evicted again, and those behind it must not jump the queue
                     continue
@@ -162,6 +162,7 @@ class Paged:
             self._reserve(sequence)
             count = work[sequence] = min(sequence.unread, max(room, 1))
             room -= count if count > 1 else 0
+            lenders += [sequence] * (count >= PAGE)
         return work
 
     def _evict_for(self, sequence: Sequence, sequences: list[Sequence], work: Container[Sequence]) -> bool:

@@ -32,6 +32,10 @@ class Sequence:
         """The same tokens and patches, with nothing cached."""
         return Sequence(self.tokens[:], self.borrowable, dict(self.patches))
 
+    def follows(self, other: "Sequence", end: int) -> bool:
+        """Whether it could borrow this many positions, once the other has read them."""
+        return end <= min(self.borrowable, next(iter(other.patches), end)) and self.tokens[:end] == other.tokens[:end]
+
     def common_start(self, other: "Sequence") -> int:
         """How many leading positions of the other's cache this sequence could use."""
         limit = min(self.borrowable, other.cached, next(iter(other.patches), other.cached))

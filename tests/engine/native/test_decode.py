@@ -335,3 +335,12 @@ def test_a_decode_step_is_one_graph(llama, monkeypatch):
     compiled = tiny.results(generator, jobs)
     assert outcomes(compiled) == outcomes(run(llama, jobs))
     assert 0 < len(graphs) < 8
+
+
+def test_prompts_that_start_alike_read_their_common_start_once():
+    model, read = tiny.model(), []
+    generator = SteeredGenerator(model)
+    model.blocks[0].register_forward_hook(lambda _, __, out: read.append(out.shape[1]))
+    text = [3 + at % 200 for at in range(700)]
+    tiny.results(generator, [Request(text[:length], 8) for length in (100, 300, 500, 700)])
+    assert 700 < sum(read) < 800

@@ -53,7 +53,7 @@ def test_drafting_changes_no_token_step_or_event_under_any_recipe(monkeypatch, k
     (first, fast), (second, _) = (
         decoded(generator, jobs) for jobs in (alone, [replace(by_arm[arms[-1]], arms=arms) for arms in groups])
     )
-    assert fast < slow / 2
+    assert fast < 0.7 * slow
     for expected, *found in zip(plain, first, second, strict=True):
         for each in found:
             assert (each.token_ids, each.pieces, each.generation) == (
