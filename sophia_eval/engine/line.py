@@ -112,15 +112,20 @@ class Line:
         return twin
 
     def _note(self, needs: list[Need]) -> None:
-        self._needs += needs
         for need in needs:
             if need.signal is Signal.PROBE:
                 self.row.cut(self._head + need.end)
             elif self.text and self._embedder:
-                self.text.add(self._embedder.tokenizer.encode(need.text))
+                tokens = self._embedder.tokenizer.encode(need.text)
+                # A prefix's last step is embedded even if its state is known, so that it is read before the arms fork.
+                if need.piece < len(self.rollout.request.readings) - 1:
+                    self.text.skip(tokens)
+                    continue
+                self.text.add(tokens)
+            self._needs.append(need)
 
     def _signal(self, need: Need) -> Array:
         if need.signal is Signal.PROBE:
             return self.row.mean(need.span, self._layers_read.index(self.rollout.request.probe))
         assert self.text
-        return self.text.pooler.means[need.span].cpu().numpy()
+        return self.text.pooler.means[need.span - self.text.skipped].cpu().numpy()

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import tiny
 
 from sophia_eval import grading
+from sophia_eval.bank.hit_rate import replayable
+from sophia_eval.bank.recipes import Recipe
 from sophia_eval.bank.store import Bank
 from sophia_eval.engine.generator import SteeredGenerator
+from sophia_eval.steering.arms import CONDITIONS, Arm
 from sophia_eval.store.runs import Run
 from sophia_eval.store.traces import TraceSet
 
@@ -122,3 +126,16 @@ def test_other_end_tokens_are_another_run(pipeline, cli, tmp_path):
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
     assert "end_tokens: " in cli(*pipeline.evaluate, "--model", model, "--out", stored).error
     assert "stopping: " in cli(*pipeline.collect, "--model", model, "--out", pipeline.traces).error
+
+
+@pytest.mark.parametrize("context", [1024, 190])
+def test_a_replay_is_the_same_whether_or_not_its_prefix_is_embedded_again(pipeline, context):
+    bank = Bank.load(pipeline.bank)
+    generator = SteeredGenerator.from_pretrained(pipeline.model, embedder=pipeline.embedder)
+    generator.embedder(bank).model.context = context
+    arms = tuple(Arm("paper", each, {"alpha": 0.3}) for each in CONDITIONS)
+    known = [tiny.replay(generator, bank, each, arms) for each in replayable(Recipe(bank))]
+    unknown = [replace(each, readings=()) for each in known]
+    states = [[each.generation.steps[-1].state for each in tiny.results(generator, some)] for some in (known, unknown)]
+    assert max(len(each.readings) for each in known) > 2
+    assert states[0] == states[1] and len(set(states[0])) > 1

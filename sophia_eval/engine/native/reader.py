@@ -28,6 +28,14 @@ class RunningText:
         self._queued: list[list[int]] = []  # the tokens of windows not yet begun
         self.length = 0
         self.pieces = 0
+        self.skipped = 0
+
+    def skip(self, tokens: list[int]) -> None:
+        """Before any `add`: a piece that is only context, so that its cache may be borrowed from another text."""
+        windows = [self.sequence.tokens]
+        add_to_windows(windows, self.head, tokens, self._window)
+        self.sequence, self.offset = Sequence(windows[-1], borrowable=len(windows[-1]) - 1), -len(windows[-1])
+        self.skipped += 1
 
     def add(self, tokens: list[int]) -> None:
         windows = [self.sequence.tokens, *self._queued]
@@ -43,7 +51,7 @@ class RunningText:
         if not self.sequence.unread and self._queued:
             self.offset += len(self.sequence.tokens) - len(self.head)
             session.release(self.sequence)
-            self.sequence = Sequence(self._queued.pop(0), self.sequence.borrowable)
+            self.sequence = Sequence(self._queued.pop(0), max(len(self.head) - 1, 0))
         return len(self.pooler.means) < self.pieces and self.sequence.unread > 0
 
     def fork(self, session: Session) -> "RunningText":
