@@ -90,7 +90,7 @@ def make_parser() -> _Parser:
     add("--layers", help="to patch, as 18-35 (default: those recorded)")
     add("--states", type=at_least(2), default=5, help="K (default: 5)")
     add("--seed", type=at_least(0), default=42, help="of K-means, the split and the random control (default: 42)")
-    add("--prefixes", type=at_least(1), default=30, help="held-out prefixes for each state (default: 30)")
+    add("--prefixes", type=at_least(1), default=30, help="for each state; twice that without states (default: 30)")
     add("--alpha", type=finite_number, help="in place of the preset's or the calibrated one")
     for recipe in ("finish", "conclude", "seal"):
         add(f"--{recipe}-alpha", type=finite_number, help="in place of the calibrated one")
@@ -107,7 +107,7 @@ def make_parser() -> _Parser:
     add(
         "--recipe",
         action="append",
-        help="paper (default), advance, finish, conclude, seal, global, goto or module:Class; may be repeated",
+        help="paper (default), advance, finish, conclude, seal, global, goto, gguf or module:Class; may be repeated",
     )
     add("--conditions", nargs="+", choices=CONDITIONS, default=CONDITIONS, help="default: all four. Greedy always runs")
     add(
@@ -131,7 +131,7 @@ def make_parser() -> _Parser:
     add("--gen-kwargs", metavar="NAME=VALUE,...", help="as for lm_eval, such as temperature=0.6,top_p=0.95")
     add("--transfer", action="store_true", help="allow a bank of another dataset or prompt")
     add("--limit", type=at_least(0), help="questions (default: all; 0: the hit rate alone)")
-    add("--prefixes", type=at_least(0), help="replayed for each state (default: all; 0: no hit rate)")
+    add("--prefixes", type=at_least(0), help="the most for each state, or in all (default: all; 0: no hit rate)")
     add("--alpha", type=finite_number, nargs="+", help="several make a sweep (default: the bank's)")
     add("--layers", nargs="+", help="as 18-35; several make a sweep (default: the recipe's)")
     add("--seed", type=at_least(0))

@@ -90,7 +90,7 @@ def questions(add: Add) -> None:
     add("--data-dir", help="read <dataset>/<split>.jsonl here, not from the hub (also SOPHIA_DATA_DIR)")
     add("--questions", metavar="FILE", help="your own questions, prompted and graded as --dataset is")
     columns(add, QUESTION_ROLES)
-    add("--max-tokens", type=at_least(1), help="the budget of a response")
+    add("--max-tokens", type=at_least(1), help="the budget of a response (default: the bank's, or the task's)")
 
 
 def shard(add: Add, of: str) -> None:

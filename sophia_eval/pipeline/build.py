@@ -163,7 +163,8 @@ def describe(bank: Bank, recipes: tuple[str, ...]) -> str:
         if not why and (cautions := recipe(bank, **Arm.parse(spec).settings).cautions()):
             parts.append(f"Some of {recipe.name}'s vectors may be noise: {'; '.join(cautions)}. More traces may help.")
     parts.append(
-        f"A step overruns past {bank.rules.thinking_cap} tokens of thinking, or {bank.rules.plain_cap} without."
+        f"Going by these traces, a step overruns past {bank.rules.thinking_cap} tokens of thinking, "
+        f"or {bank.rules.plain_cap} without."
     )
     if bank.windowed:
         parts.append(f"{bank.windowed} passes over a trace outran a model's context, and were read in windows.")

@@ -58,6 +58,7 @@ def fit_bank(
         except Unsupported as reason:
             unsupported[kind.name] = str(reason)
             continue
+        fitted = fitted if replay.given is None else replace(fitted, alpha=replay.given)
         recipe = replay.recipe(fitted)
         read = [
             list(read_and_remember(recipe, each))[: len(kept.pieces)] if each.key in unseen or _cross_fits(kind) else []

@@ -45,11 +45,12 @@ def _of_answers(standing: Standing) -> str:
     methods = [each for each in others if not each.is_control]
     acting = [each for each in methods or others if each not in idle]
     if not acting:
-        return f"{where}, {listed(each.name for each in methods or others)} never changed a response."
+        names = listed(each.name for each in methods or others)
+        return f"{where}, {names} changed the length or the verdict of no response."
     best = next((each for each in acting if each.arm.steers), acting[0])
     first = f"{where}, {against_greedy(best, greedy, best.name)}."
     tried = [each for each in methods if (each.arm.method, each.arm.control) == (best.arm.method, best.arm.control)]
-    if len(tried) > 1:
+    if len({tuple(one.result for one in each.answers) for each in tried}) > 1:
         first = f"{first[:-1]}: the best of its {len(tried)} settings, chosen on these same questions."
     if stronger := standing.beaten_by(best):
         return f"{first} It is clearly beaten by {listed(each.name for each in stronger)}."

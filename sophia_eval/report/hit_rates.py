@@ -38,7 +38,10 @@ def tables(model: str, found: Sequence[Standing]) -> Iterator[Table]:
         goal = arm.goal or (RECIPES[arm.method].goal if arm.method in RECIPES else "that its recipe accepts")
         conditions = [name for name in _ORDER if any(name in each.replays for each in rates.values())]
         doubts = caveats((dataset, each.arm) for dataset, each in rates.items())
-        note = f"A hit is a next step {goal}. A step that overran is never a hit.{doubts}"
+        note = (
+            "One step is written after each prefix of a training trace at which the gate fires. "
+            f"A hit is a next step {goal}. A step that overran is never a hit.{doubts}"
+        )
         if arm.states:
             yield _by_state(f"Hit rate by state, %: {model}, {recipe}", rates, conditions, note)
             note = f"An exit is a hit. 'To' counts the exits by the state that they reach.{doubts}"

@@ -2,7 +2,6 @@
 
 import re
 import textwrap
-from dataclasses import replace
 
 from tabulate import tabulate
 
@@ -21,7 +20,7 @@ def paragraph(text: str) -> str:
 
 def table(shown: Table, fit: bool = False) -> str:
     """With `fit`, it goes on below itself where it would be wider than a terminal."""
-    shown = _without_constants(shown) if fit else shown
+    shown = _with_short_title(shown) if fit else shown
     parts = shown.in_parts(lambda part: not fit or len(_grid(part).partition("\n")[0]) <= TERMINAL)
     return (
         "\n\n".join(filter(None, [f"### {escaped(shown.title)}", *map(_grid, parts), _wrapped(escaped(shown.note))]))
@@ -38,10 +37,6 @@ def _grid(shown: Table) -> str:
     return tabulate(rows, head, "github", disable_numparse=True)
 
 
-def _without_constants(shown: Table) -> Table:
-    """What every row has in common moves to the title. A row keeps its last key."""
-    same = [at for at in range(shown.keys - 1) if len({row[at] for row in shown.rows}) == 1]
-    title = ", ".join([shown.title, *(shown.rows[0][at] for at in same)])
-    if len(f"### {title}") > TERMINAL:
-        return shown
-    return replace(shown.only([at for at in range(len(shown.columns)) if at not in same]), title=title)
+def _with_short_title(shown: Table) -> Table:
+    shorter = shown.without_constants()
+    return shorter if len(f"### {shorter.title}") <= TERMINAL else shown

@@ -62,6 +62,12 @@ class Table:
             )
         return list(map(self.only, parts))
 
+    def without_constants(self) -> "Table":
+        """What every row has in common moves to the title. A row keeps its last key."""
+        same = [at for at in range(self.keys - 1) if len({row[at] for row in self.rows}) == 1]
+        title = ", ".join([self.title, *(self.rows[0][at] for at in same)])
+        return replace(self.only([at for at in range(len(self.columns)) if at not in same]), title=title)
+
     def without_empty_columns(self) -> "Table":
         return self.only(
             [at for at in range(len(self.columns)) if at < self.keys or any(row[at] != MISSING for row in self.rows)]

@@ -68,7 +68,9 @@ def _of_answers(title: str, found: Sequence[Standing], columns: _Columns, note: 
 def _accuracy(model: str, found: Sequence[Standing]) -> Table:
     setups = [each.run.setup for each in found]
     columns = {"Accuracy %": ("acc", False, True), "Minus greedy": ("acc", True, True)}
-    note = "Brackets are 95% intervals, clustered by question. 'Boxed' is among the responses that end."
+    note = "Brackets are 95% intervals, clustered by question."
+    if any(each.measure("boxed") for standing in found for each in standing.entrants):
+        note += " 'Boxed' is among the responses that end."
     if counts := " or ".join(sorted({str(each.samples) for each in setups if each.samples > 1})):
         columns |= {f"pass@{counts} %": ("pass", False, True), "Pass minus greedy": ("pass", True, True)}
         note += f" Accuracy is avg@{counts}."
@@ -90,8 +92,8 @@ def _tokens(model: str, found: Sequence[Standing]) -> Table:
         "Tokens": ("tokens", False, True),
         "Minus greedy": ("tokens", True, True),
         "Median": ("tokens_median", False, False),
-        "Correct": ("tokens_correct", False, False),
-        "Incorrect": ("tokens_incorrect", False, False),
+        "If right": ("tokens_correct", False, False),
+        "If wrong": ("tokens_incorrect", False, False),
         "Cut off %": ("truncated", False, True),
         "Cut off minus greedy": ("truncated", True, True),
         "Steered %": ("steered", False, False),

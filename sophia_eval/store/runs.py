@@ -147,15 +147,19 @@ class Head:
 
     def differences(self, other: "Head") -> str:
         """In the setup, and in those of its arms that the other lacks."""
-        lacking = {arm.identity for arm in self.arms.values()} - {arm.identity for arm in other.arms.values()}
-        described = (
-            {f"arm {name}": asdict(arm) | {"prefixes": ""} for name, arm in side.arms.items() if name in names}
-            for names in [[name for name, arm in self.arms.items() if arm.identity in lacking]]
-            for side in (self, other)
-        )
+
+        def change(name: str) -> str:
+            if name not in other.arms:
+                return f"its arm {name} is left out of this command"
+            old, new = (side.arms[name] for side in (self, other))
+            if old.version != new.version:
+                return f"the code of {old.title} has changed"
+            return files.differences(*({f"arm {name}": asdict(arm) | {"prefixes": ""}} for arm in (old, new)))
+
+        kept = {arm.identity for arm in other.arms.values()}
+        arms = dict.fromkeys(change(name) for name, arm in self.arms.items() if arm.identity not in kept)
         shards = ({"shard": str(each.shard)} for each in (self, other))
-        parts = self.setup.differences(other.setup), files.differences(*described), files.differences(*shards)
-        return ", ".join(filter(None, parts))
+        return ", ".join(filter(None, [self.setup.differences(other.setup), *arms, files.differences(*shards)]))
 
     def save(self, folder: Path) -> None:
         RUN.save(folder / SETTINGS, asdict(Head(self.setup, self.arms, self.shard)), indent=1)

@@ -93,7 +93,7 @@ def changes():
         "a context that is reached": (Study(config={"max_position_embeddings": 70}), "context"),
         "the chat template": (Study(template=f"{word}{tiny.TEMPLATE}"), "prompt"),
         "the dtype": (Study(options={"dtype": "bfloat16"}), "dtype"),
-        "a method's code": (Study(method=METHOD.replace("20", str(number))), "version"),
+        "a method's code": (Study(method=METHOD.replace("20", str(number))), "code"),
         "a method's setting": (Study(arm=f"stopper:Stop@slack={number}"), "slack"),
         "a method's comment": (Study(method=f"# {word}\n{METHOD}"), None),
         "a default that is spelled out": (Study(arm="stopper:Stop@slack=0"), None),
@@ -147,7 +147,7 @@ def test_a_change_is_never_missed_and_never_invented(bench, tmp_path, study, nam
 
     differences = before.differences(fresh)
     assert named in differences if named else (differences, before.answers) == ("", fresh.answers)
-    assert bool(unpaired(Scores.of(before), Scores.of(fresh))) == (named not in (None, "version", "slack"))
+    assert bool(unpaired(Scores.of(before), Scores.of(fresh))) == (named not in (None, "code", "slack"))
 
 
 TASKS = {

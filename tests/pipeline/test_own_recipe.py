@@ -57,6 +57,13 @@ def test_it_is_fitted_calibrated_stored_and_run_with_controls_and_a_hit_rate(pip
     assert "has changed since it fitted" in cli(*arguments, "--recipe", "late:Late", "--out", tmp_path / "edited").error
 
 
+def test_an_alpha_given_to_build_replaces_the_recipes_own(pipeline, cli, tmp_path, write_recipe):
+    write_recipe(fixed=SOURCE.replace('alpha=chosen["alpha"], summary={"calibration": chosen}', "alpha=0.02"))
+    flags = ["--model", pipeline.model, "--recipe", "fixed:Late@alpha=0.03", "--out", tmp_path / "bank"]
+    assert "late: alpha 0.03." in cli("build", pipeline.traces, *flags).out
+    assert Bank.load(tmp_path / "bank").recipes["late"].alpha == 0.03
+
+
 GATE = """
 from sophia_eval.bank.recipes import Recipe
 
@@ -79,5 +86,5 @@ def test_an_edited_recipe_never_gets_its_old_results(pipeline, cli, tmp_path, wr
     write_recipe(strictness="STEPS = 2", mine=GATE.format(""))
     first = run()
     write_recipe(**edit)
-    assert "version: " in run()
+    assert "has changed" in run()
     assert run("--overwrite") != first

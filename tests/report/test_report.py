@@ -41,7 +41,7 @@ def test_the_tables_show_the_records():
     assert cells(accuracy, "paper")["Minus greedy"].startswith("+45.0 [+")
     assert cells(accuracy, "paper/random")["Minus greedy"] == "+0.0 [-13.7, +13.7]"
     greedy, sophia = cells(tokens, "greedy"), cells(tokens, "paper")
-    names = ("Tokens", "Median", "Correct", "Incorrect", "Cut off %", "Repeated steps %")
+    names = ("Tokens", "Median", "If right", "If wrong", "Cut off %", "Repeated steps %")
     assert [greedy[name].split()[0] for name in names] == ["70", "70", "40", "80", "50.0", "25.0"]
     assert (sophia["Minus greedy"].split()[0], sophia["Steered %"]) == ("-30", "12.5")
     assert cells(by_state, "sophia")["gsm8k C1"] == "60.0"
@@ -94,7 +94,7 @@ def test_an_arm_that_never_fired_and_a_rival_are_not_its_settings():
         return [(at < right, tokens + at % 3) for at in range(40)]
 
     idle = made_up.of_answers([(GREEDY, answers(30, 90)), (made_up.baseline("deer"), answers(30, 90))])
-    assert findings([idle])[0].endswith("deer never changed a response.")
+    assert findings([idle])[0].endswith("deer changed the length or the verdict of no response.")
     arms = [made_up.recipe("sophia", alpha=0.1), made_up.recipe("sophia", alpha=0.2), made_up.baseline("deer")]
     run = made_up.of_answers([(GREEDY, answers(0, 90)), *zip(arms, (answers(0, n) for n in (60, 50, 20)), strict=True)])
     [said] = findings([run])

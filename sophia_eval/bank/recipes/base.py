@@ -106,7 +106,8 @@ class BaseRecipe(Method, ABC):
     @classmethod
     def describe(cls, fitted: Fitted) -> str:
         """What `build` prints about it."""
-        return f"{cls.name}: {calibration.describe(fitted.summary.get('calibration', {'alpha': fitted.alpha}))}."
+        found = fitted.summary.get("calibration")
+        return f"{cls.name}: {calibration.describe(found) if found else f'alpha {fitted.alpha}'}."
 
     @property
     def layers(self) -> tuple[int, ...]:
