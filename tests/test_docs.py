@@ -14,6 +14,8 @@ import pytest
 
 import sophia_eval
 from sophia_eval.bank.presets import DEMO_MODEL
+from sophia_eval.report.leaderboard import read_entries
+from sophia_eval.report.standings import standings
 from sophia_eval.store.runs import Run
 
 ROOT = Path(__file__).parents[1]
@@ -47,17 +49,46 @@ def test_the_released_recipe_runs_on_a_bank_that_shipped_and_on_a_new_one(pipeli
     assert fired
 
 
-def test_the_walk_through_runs_as_written(tmp_path):
-    folder = shutil.copytree(ROOT / "examples" / "yes_no", tmp_path / "yes_no", ignore=shutil.ignore_patterns("out"))
-    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "study.md").read_text("utf-8"), re.DOTALL))
+def run_page(name, folder, after=""):
+    """Its shell blocks, as one script."""
+    page = (ROOT / "docs" / name).read_text("utf-8")
+    script = "".join(re.findall(r"```sh\n(.*?)```", page[page.index(after) :], re.DOTALL))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
         ["bash", "-ec", script], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-2000:]
-    assert "Steering check: pass" in done.stdout
+    return done.stdout
+
+
+def test_the_tutorials_own_task_runs_as_written(tmp_path):
+    folder = tmp_path / "examples" / "yes_no"
+    shutil.copytree(ROOT / "examples" / "yes_no", folder, ignore=shutil.ignore_patterns("out"))
+    assert "Steering check: pass" in run_page("tutorial.md", tmp_path, after="## Build a bank")
     assert any(each.generation.steered_tokens for each in Run.load(folder / "out" / "sweep").answers)
     assert (folder / "out" / "sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_contributors_page_puts_two_rows_beside_ours(tmp_path):
+    entry = Path("leaderboards", "SmolLM2-135M-Instruct", "starter")
+    shutil.copytree(ROOT / entry, tmp_path / entry)
+    for name, page in {"echo": "recipes.md", "guess": "leaderboards.md"}.items():
+        (tmp_path / f"{name}.py").write_text(snippets(ROOT / "docs" / page)[0])
+    run_page("leaderboards.md", tmp_path)
+    assert list(Run.load(tmp_path / "out" / "echo").arms) == ["greedy", "echo"]
+    [standing] = standings(list(read_entries(tmp_path / "leaderboards").values()))
+    assert {"finish", "echo", "guess†"} < {each.name for each in standing.entrants}
+
+
+def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
+    def headings(page):
+        found = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in found}
+
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists() and (not heading or heading in headings(target)), (page.name, file, heading)
 
 
 def test_the_released_generator_snippet_runs(capsys):

@@ -44,7 +44,7 @@ def tables(model: str, found: Sequence[Standing]) -> Iterator[Table]:
         )
         if arm.states:
             yield _by_state(f"Hit rate by state, %: {model}, {recipe}", rates, conditions, note)
-            note = f"An exit is a hit. 'To' counts the exits by the state that they reach.{doubts}"
+            note = f"An exit is a hit. The column To counts the exits by the state that they reach.{doubts}"
         yield _summary(f"Hit rate: {model}, {recipe}", with_pooled(rates), note)
 
 

@@ -1,10 +1,12 @@
 """Tables as LaTeX that fits a column of 5.5 inches. They need the package booktabs alone."""
 
 import re
+from dataclasses import replace
 
 from sophia_eval.report.table import Table
 
 _WIDTH = 397  # points
+_LINES, _HEAD = 52, 4  # of a float, and of those for the headings and rules of one tabular
 _LETTER, _GAP = 4.5, 6  # points for a character at \footnotesize, and between two columns
 _SPECIAL = {
     **{char: "\\" + char for char in "&%$#_{}"},
@@ -20,11 +22,22 @@ def escaped(text: str) -> str:
 
 
 def table(shown: Table) -> str:
-    """One that is too wide goes on below itself."""
-    body = "\n\n\\medskip\n".join(map(_tabular, shown.in_parts(lambda part: _width(part) <= _WIDTH)))
-    caption = escaped(f"{shown.title}. {shown.note}")
+    """One that is too wide goes on below itself, and one that is too long goes on in another float."""
+    floats: list[list[Table]] = [[]]
+    for part in shown.in_parts(lambda part: _width(part) <= _WIDTH):
+        for start in range(0, len(part.rows), _LINES - _HEAD):
+            chunk = replace(part, rows=part.rows[start : start + _LINES - _HEAD])
+            if sum(len(each.rows) + _HEAD for each in (*floats[-1], chunk)) > _LINES:
+                floats.append([])
+            floats[-1].append(chunk)
+    captions = [f"{shown.title}. {shown.note}", *[f"{shown.title}, continued."] * (len(floats) - 1)]
+    return "\n".join(map(_float, captions, floats))
+
+
+def _float(caption: str, parts: list[Table]) -> str:
+    body = "\n\n\\medskip\n".join(map(_tabular, parts))
     style = f"\\centering\\footnotesize\\setlength{{\\tabcolsep}}{{{_GAP / 2}pt}}"
-    return f"\\begin{{table}}[htbp]\n\\caption{{{caption}}}\n{style}\n{body}\n\\end{{table}}\n"
+    return f"\\begin{{table}}[htbp]\n\\caption{{{escaped(caption)}}}\n{style}\n{body}\n\\end{{table}}\n"
 
 
 def _lines(heading: str, width: int) -> list[str]:

@@ -70,7 +70,7 @@ def _accuracy(model: str, found: Sequence[Standing]) -> Table:
     columns = {"Accuracy %": ("acc", False, True), "Minus greedy": ("acc", True, True)}
     note = "Brackets are 95% intervals, clustered by question."
     if any(each.measure("boxed") for standing in found for each in standing.entrants):
-        note += " 'Boxed' is among the responses that end."
+        note += " Boxed is among the responses that end."
     if counts := " or ".join(sorted({str(each.samples) for each in setups if each.samples > 1})):
         columns |= {f"pass@{counts} %": ("pass", False, True), "Pass minus greedy": ("pass", True, True)}
         note += f" Accuracy is avg@{counts}."
@@ -192,5 +192,5 @@ def _settings(model: str, found: Sequence[Standing]) -> Table:
         for name, arm in standing.run.arms.items()
         if arm.settings
     ]
-    note = " ".join(dict.fromkeys(f"The arithmetic is {dtype}." for each in found if (dtype := each.run.setup.dtype)))
+    note = " ".join(dict.fromkeys(f"The dtype is {dtype}." for each in found if (dtype := each.run.setup.dtype)))
     return Table(f"Settings: {model}", [*_WHO, "Settings", "Bank"], rows, note, keys=2).without_empty_columns()

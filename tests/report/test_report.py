@@ -7,9 +7,10 @@ import made_up
 import pytest
 
 from sophia_eval.errors import SophiaError
-from sophia_eval.report import formats
+from sophia_eval.report import formats, latex
 from sophia_eval.report.findings import findings as all_findings
 from sophia_eval.report.standings import standings
+from sophia_eval.report.table import Table
 from sophia_eval.report.tables import tables as all_tables
 from sophia_eval.store.arms import GREEDY
 from sophia_eval.store.identity import ModelId
@@ -188,3 +189,8 @@ def test_names_stay_text_in_every_format():
 def test_a_run_opens_as_it_was_stored(tmp_path):
     made_up.run(text="\u2028 🙂 \x00").save(tmp_path)
     assert Run.load(tmp_path) == made_up.run(text="\u2028 🙂 \x00")
+
+
+def test_a_long_latex_table_goes_on_in_another_float_and_keeps_every_row():
+    made = latex.table(Table("Long", ["Row", "Value"], [[f"row{at}", "1"] for at in range(100)]))
+    assert (made.count(r"\begin{table}"), made.count("continued"), made.count("row")) == (3, 2, 100)

@@ -53,6 +53,12 @@ def test_conclude_closes_a_first_working_at_its_threshold_and_later_steps_at_eve
     assert len(made.steps) == steps
 
 
+def test_conclude_neither_starts_nor_closes_where_a_working_goes_on():
+    text = "[THINK]a. So a. So b. So b. Wait no It is\n7"
+    made, _, _ = recite(text, Arm("conclude"), bank=probing(-0.1))
+    assert (made.text, made.steered_tokens) == ("[THINK]a. So a. So b. So b.\n[/THINK] It is\n7", 0)
+
+
 def test_conclude_leaves_thinking_that_ends_by_itself_and_greedy_alone():
     for text, condition in (("[THINK]a. Wait a.[/THINK]7", "sophia"), ("[THINK]b. Wait b.[/THINK]7", "greedy")):
         made, _, _ = recite(text, Arm("conclude", condition), bank=BANK)

@@ -14,6 +14,7 @@ from sophia_eval.bank.store import Fitted
 from sophia_eval.method import Action, History, Reading, Signal
 from sophia_eval.reasoning.generation import Step
 from sophia_eval.reasoning.states import Array, Scale
+from sophia_eval.reasoning.steps import opens_with_doubt
 from sophia_eval.reasoning.transcript import Piece
 
 LADDER = (0.0125, 0.02, 0.03, 0.04)
@@ -65,6 +66,7 @@ class Conclude(BaseRecipe):
 
     name = "conclude"
     about = "It pushes later thinking towards a conclusion, and closes it once a probe finds the answer settled."
+    version = 2
     signals = (Signal.PROBE,)
     goal = "with which the model itself ends its reasoning"
 
@@ -100,13 +102,18 @@ class Conclude(BaseRecipe):
         return Reading(score=odds - settings["threshold"])
 
     def fires(self, history: History, open: bool) -> bool:
-        return self._past_first_working(history) or self.act(history).close
+        opens = self._past_first_working(history) and not self._mid_working(history)
+        return open or opens or self.act(history).close
 
     def act(self, history: History) -> Action:
         """A marker within the first working must pass the threshold. After that, even odds are enough."""
         slack = self.fitted.settings.get("threshold", 0.0) if self._past_first_working(history) else 0.0
         settled = bool(history.pieces) and history.pieces[-1].closes and history.scores[-1] + slack >= 0
-        return Action(close=settled or history.overran)
+        return Action(close=(settled and not self._mid_working(history)) or history.overran)
+
+    def _mid_working(self, history: History) -> bool:
+        """The thinking goes on with a word such as "So". To start pushing or to close there spoils calculations."""
+        return bool(self.bank.delimiters and history.marker) and not opens_with_doubt(history.marker)
 
     def _past_first_working(self, history: History) -> bool:
         """Half a piece. A push before that makes the model commit to its first reading of the question."""
