@@ -18,7 +18,7 @@ class Shelf:
     """
 
     def __init__(self, path: str | Path | None, model: str) -> None:
-        self._model = model
+        self._model, self._shipped = model, path is None
         shipped = package_data("bank") / Path(model).name
         folder = shipped if path is None else Path(str(path))
         if path in BENCHMARKS and not folder.exists() and (shipped / folder).exists():
@@ -57,10 +57,11 @@ class Shelf:
             * bool(self.banks)
         )
 
-    def only(self) -> Bank:
+    def usual(self) -> Bank:
+        """The only one, or of those that ship, the one for GSM8K."""
         if not self.banks:
             raise self.missing()
-        if len(self.banks) > 1:
+        if len(self.banks) > 1 and not self._shipped:
             raise SophiaError(f"there are banks for {', '.join(self.banks)}: choose one with bank= or --bank")
         return next(iter(self.banks.values()))
 
@@ -68,13 +69,13 @@ class Shelf:
         return self.banks.get(benchmark.dataset) or self.banks.get("")
 
     def find(self, benchmark: Benchmark, transfer: bool = False) -> Bank:
-        """Its own bank. With `transfer`, the only one will do, or that of a dataset which a task's name holds."""
+        """Its own bank. With `transfer`, that of a dataset which a task's name holds will do, or the usual."""
         if own := self.own(benchmark):
             return own
         if not transfer:
             raise self.missing(benchmark.dataset)
         words = benchmark.name.removeprefix(TASK_PREFIX).split("_")
-        return next((bank for dataset, bank in self.banks.items() if dataset in words), None) or self.only()
+        return next((bank for dataset, bank in self.banks.items() if dataset in words), None) or self.usual()
 
 
 def _control_vector(path: Path) -> Bank:

@@ -180,7 +180,7 @@ class SteeredGenerator:
         arms = (steering.arm(condition, banked=bank is not None),)
         if not isinstance(bank, Bank) and (bank is not None or arms[0].is_recipe):
             shelf = Shelf(bank, self.model.name)
-            bank = shelf.find(benchmark, transfer) if benchmark else shelf.only()
+            bank = shelf.find(benchmark, transfer) if benchmark else shelf.usual()
         if bank and benchmark and not transfer:
             check_prompt(bank, self.model.tokenizer.prompt_hash(benchmark))
         if sampling is None:

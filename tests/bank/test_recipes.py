@@ -256,7 +256,7 @@ def test_the_gentlest_alpha_that_ends_as_many_as_any(ended, collapses, alpha):
 LOSES_THREE = pytest.mark.xfail(strict=True, reason="it loses 5 of greedy's answers, and gains 2: see docs/results.md")
 
 
-@pytest.mark.parametrize("recipe", ["paper", "advance", pytest.param("conclude", marks=LOSES_THREE)])
+@pytest.mark.parametrize("recipe", ["advance", pytest.param("conclude", marks=LOSES_THREE)])
 def test_the_thinking_models_defaults_did_no_harm_on_test_questions(recipe):
     """Its bank was given its alphas, so the committed records stand in for a calibration."""
     alpha = Shelf(None, "SmolLM3-3B")["gsm8k"].recipes[recipe].alpha
@@ -272,6 +272,10 @@ def test_the_thinking_models_defaults_did_no_harm_on_test_questions(recipe):
     )
     assert Trial(alpha, greedy, steered).harms == []
     assert len(steered) >= calibration.FEWEST_RESPONSES
+
+
+def test_paper_has_no_default_on_the_thinking_model_since_every_alpha_that_was_tried_did_harm():
+    assert {bank.recipes["paper"].alpha for bank in Shelf(None, "SmolLM3-3B").banks.values()} == {None}
 
 
 def test_a_shipped_default_did_no_harm_on_whole_responses():

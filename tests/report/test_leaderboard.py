@@ -250,3 +250,9 @@ def test_an_entrys_command_remakes_it(cli, pipeline, tmp_path):
     assert list(first.arms)[:5] == ["greedy", "paper/random", "paper/negative", "paper", "paper/cut"]
     assert cli(*remake(first), *local, "--out", tmp_path / "second").code == 0
     assert Scores.load(tmp_path / "second") == first
+
+
+def test_the_thinking_model_has_a_bank_for_each_dataset_and_transfers_that_of_gsm8k():
+    shelf = Shelf(None, "SmolLM3-3B")
+    assert list(shelf.banks) == ["gsm8k", "aqua", "logiqa", "math"]
+    assert shelf.find(find_benchmark("starter"), transfer=True).dataset == "gsm8k"
