@@ -122,7 +122,8 @@ def test_a_record_from_another_grader_still_guards_accuracy(cli, tmp_path):
 
 
 def test_false_alarms_are_rare_even_when_every_response_changes():
-    record, rng = Scores.load(Path(__file__).parents[2] / ".ci" / "baseline"), np.random.default_rng(0)
+    entry = Path(__file__).parents[2] / "leaderboards" / "SmolLM2-135M-Instruct" / "gsm8k"
+    record, rng = Scores.load(entry), np.random.default_rng(0)
     assert sum(check_power.trial(record, "finish", 24, "noise", 1.0, rng)[0] for _ in range(200)) <= 10
 
 
