@@ -15,6 +15,7 @@ from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.load import LoadOptions, load
 from sophia_eval.engine.native import paged
 from sophia_eval.engine.native.cpu import kernels
+from sophia_eval.engine.native.cpu.lanes import HAS_AVX2
 from sophia_eval.errors import SophiaError
 from sophia_eval.harness.model import SophiaLM
 from sophia_eval.problems.benchmark import find_benchmark
@@ -64,6 +65,18 @@ print(float(((int8(weight)(rows) - exact).norm(dim=1) / exact.norm(dim=1)).max()
         float(subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True).stdout)
         < 0.04
     )
+
+
+@pytest.mark.skipif(not HAS_AVX2, reason="this kernel needs AVX2")
+@pytest.mark.parametrize(("count", "outputs", "inputs"), [(1, 16, 4), (4, 70, 96), (7, 37, 11008)])
+def test_the_int8_kernel_for_avx2_is_exact_and_has_onednns_bits(count, outputs, inputs):
+    torch.manual_seed(0)
+    weight, scales = torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8), torch.rand(outputs)
+    values = torch.randint(1, 128, (count, inputs), dtype=torch.uint8)
+    weight[0], weight[1], values[0] = 127, -127, 127
+    found = kernels._avx2_product(weight, scales, 64)(values)
+    assert torch.equal(found, ((values.long() - 64) @ weight.long().T).float() * scales)
+    assert torch.equal(found, kernels._onednn_product(weight, scales, 64)(values))
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,13 @@ from numba.core.caching import FunctionCache
 from sophia_eval.engine.native.cpu.lanes import (
     LANES,
     PANEL,
+    WORDS,
     as_element,
+    dot_add,
     empty_panel,
     load,
     load_panel,
+    load_words,
     multiply_add,
     prefetch,
     store,
@@ -28,6 +31,7 @@ from sophia_eval.engine.native.cpu.lanes import (
 from sophia_eval.reasoning.states import Array
 
 ROWS = 4  # that one reading of a table serves
+_AHEAD = 1024  # words: the processor does not fetch across the end of a memory page by itself
 Rows = tuple[Array, int, int]  # a flat array, the place of the first row in it, and the distance between rows
 
 
@@ -289,3 +293,31 @@ def multiply(rows: Array, panels: Array, out: Array) -> None:
         store(made, r3 * width + panel * PANEL, d)
         store(made, r4 * width + panel * PANEL, e)
         store(made, r5 * width + panel * PANEL, f)
+
+
+@_kept(parallel=True)
+def multiply_bytes(rows: Array, panels: Array, starts: Array, out: Array) -> None:
+    """Unsigned bytes times int8 weights, four rows at a time, added to `starts` [output] in int32.
+
+    Each element holds four bytes: `rows` is [token, input / 4], and `panels` is [panel, input / 4, WORDS].
+    """
+    count, size = rows.shape
+    groups, width = (count + 3) // 4, out.shape[1]
+    given, weights, made = rows.reshape(-1), panels.reshape(-1), out.reshape(-1)
+    for job in prange(len(panels) * groups):
+        panel, r0, last = np.int64(job) // groups, 4 * (np.int64(job) % groups), count - 1
+        r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
+        first = panel * size * WORDS
+        a = b = c = d = load_words(starts, panel * WORDS)
+        for at in range(size):
+            if at % (LANES // WORDS) == 0:
+                prefetch(weights, first + at * WORDS + _AHEAD)
+            words = load_words(weights, first + at * WORDS)
+            a = dot_add(given[np.uint64(r0 * size + at)], words, a)
+            b = dot_add(given[np.uint64(r1 * size + at)], words, b)
+            c = dot_add(given[np.uint64(r2 * size + at)], words, c)
+            d = dot_add(given[np.uint64(r3 * size + at)], words, d)
+        store(made, r0 * width + panel * WORDS, a)
+        store(made, r1 * width + panel * WORDS, b)
+        store(made, r2 * width + panel * WORDS, c)
+        store(made, r3 * width + panel * WORDS, d)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sophia_eval.engine.native.cpu import fused
-from sophia_eval.engine.native.cpu.lanes import LANES, PANEL, as_array
+from sophia_eval.engine.native.cpu.lanes import HAS_AVX2, LANES, PANEL, WORDS, as_array
 from sophia_eval.reasoning.states import Array
 
 Kernel = Callable[[Tensor], Tensor]
@@ -53,12 +53,14 @@ def int8(weight: Tensor) -> Kernel:
     fused.use_torch_threads()
     rounded = [_round(block.float(), 127, 0) for block in _blocks(weight)]
     integers = torch.cat([values.view(torch.int8) for values, _ in rounded])
-    product = _integer_product(integers, torch.cat([scales for _, scales in rounded]).flatten())
     largest = _largest_input()
+    # Without VNNI, oneDNN packs the weights again in each call, which takes far longer than a product with few rows.
+    pack = _avx2_product if largest < 127 and HAS_AVX2 and weight.shape[1] % 4 == 0 else _onednn_product
+    product = pack(integers, torch.cat([scales for _, scales in rounded]).flatten(), largest + 1)
 
     def multiply(rows: Tensor) -> Tensor:
         values, scales = _round(rows, largest, largest + 1)
-        return product(values, largest + 1).mul_(scales)
+        return product(values).mul_(scales)
 
     return multiply
 
@@ -77,16 +79,31 @@ def _round(rows: Tensor, largest: int, zero: int) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-def _integer_product(weight: Tensor, scales: Tensor) -> Callable[[Tensor, int], Tensor]:
+def _onednn_product(weight: Tensor, scales: Tensor, zero: int) -> Kernel:
+    """For rows of bytes in which `zero` stands for 0. The weights have a scale for each output."""
     packed = torch.ops.onednn.qlinear_prepack(weight, [_TYPICAL_ROWS, weight.shape[1]])
     zeros = torch.zeros(len(weight), dtype=torch.long)
-    return lambda values, zero: torch.ops.onednn.qlinear_pointwise(
+    return lambda values: torch.ops.onednn.qlinear_pointwise(
         values, 1.0, zero, packed, scales, zeros, None, 1.0, 0, torch.float32, "none", [], ""
     )
+
+
+def _avx2_product(weight: Tensor, scales: Tensor, zero: int) -> Kernel:
+    """The same bits as `_onednn_product`, for inputs of 7 bits."""
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % WORDS))
+    panels = padded.view(torch.int32).unflatten(0, (-1, WORDS)).transpose(1, 2).contiguous().view(torch.float32).numpy()
+    starts = (-zero * padded.numpy().sum(1, dtype=np.int32)).view(np.float32)
+
+    def multiply(values: Tensor) -> Tensor:
+        sums = torch.empty(len(values), len(starts), dtype=torch.int32)
+        fused.multiply_bytes(values.view(torch.int32).numpy(), panels, starts, sums.view(torch.float32).numpy())
+        return sums[:, : len(scales)].float().mul_(scales)
+
+    return multiply
 
 
 @cache
 def _largest_input() -> int:
     """Without VNNI instructions, pairs of products are added in 16 bits. Inputs of 7 bits then keep the sums exact."""
-    worst = _integer_product(torch.full((64, 64), 127, dtype=torch.int8), torch.ones(64))
-    return 127 if (worst(torch.full((4, 64), 255, dtype=torch.uint8), 128) == 64 * 127**2).all() else 63
+    worst = _onednn_product(torch.full((64, 64), 127, dtype=torch.int8), torch.ones(64), 128)
+    return 127 if (worst(torch.full((4, 64), 255, dtype=torch.uint8)) == 64 * 127**2).all() else 63

@@ -12,8 +12,11 @@ from sophia_eval.engine.native.pages import CACHE_LINE, PAGE
 from sophia_eval.reasoning.states import Array
 
 LANES = PAGE  # so that one vector holds a number for each token of a page
+_FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+HAS_AVX2 = "+avx2" in _FEATURES
 # Six rows of a matrix product this wide, and one of its weights, just fill the registers.
-PANEL = 64 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 16
+PANEL = 64 if "+avx512f" in _FEATURES else 16
+WORDS = 16  # of four bytes each, in a panel of int8 weights: two of AVX2's registers
 _CARRIERS = {torch.float32: torch.float32, torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 
 # vLLM 0.32 on a CPU looks into the `__dict__` of all that is imported, and fails on the one that llvmlite makes up.
@@ -66,7 +69,7 @@ def _loader(count: int) -> Any:
     return load
 
 
-load, load_panel = _loader(LANES), _loader(PANEL)
+load, load_panel, load_words = _loader(LANES), _loader(PANEL), _loader(WORDS)
 
 
 @intrinsic
@@ -107,6 +110,33 @@ def multiply_add(typing: Any, weight: Any, lanes: Any, total: Any) -> Any:
         return builder.call(fused, [spread, *arguments[1:]])
 
     return lanes(types.float32, lanes, total), emit
+
+
+@intrinsic
+def dot_add(typing: Any, word: Any, words: Any, totals: Any) -> Any:
+    """Add to each int32 of `totals` the dot product of four unsigned bytes, `word`, and its own four signed `words`.
+
+    The lanes carry their bits as floats. It needs AVX2, which adds each pair of products in 16 bits.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bytes_, shorts, ints = (ir.VectorType(ir.IntType(bits), 256 // bits) for bits in (8, 16, 32))
+        whole = ir.VectorType(ir.IntType(32), WORDS)
+
+        def call(name: str, gives: Any, *values: Any) -> Any:
+            kind = ir.FunctionType(gives, [each.type for each in values])
+            return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx2.{name}"), values)
+
+        first = builder.insert_element(ints(None), arguments[0], ir.IntType(32)(0))
+        spread, halves = builder.bitcast(builder.shuffle_vector(first, first, ints(None)), bytes_), []
+        for start in (0, WORDS // 2):
+            half = builder.shuffle_vector(arguments[1], arguments[1], ints(list(range(start, start + WORDS // 2))))
+            pairs = call("pmadd.ub.sw", shorts, spread, builder.bitcast(half, bytes_))
+            halves.append(call("pmadd.wd", ints, pairs, shorts([1] * shorts.count)))
+        sums = builder.shuffle_vector(*halves, whole(list(range(WORDS))))
+        return builder.bitcast(builder.add(sums, builder.bitcast(arguments[2], whole)), _floats(WORDS))
+
+    return totals(types.int32, words, totals), emit
 
 
 @intrinsic
