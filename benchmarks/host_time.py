@@ -2,25 +2,29 @@
 
 python benchmarks/host_time.py [ROWS] [TOKENS]
 
-On a GPU this is the time between two passes. Speculative decoding is off, as it is there.
+It decodes as on a GPU: without speculative decoding, and with each pass started before the last one's tokens are
+looked at. A GPU waits only for the part of this time that lies between choosing tokens and starting the next pass.
 """
 
 import sys
 import time
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 from synthetic import random_bank, random_model, random_questions
 from tabulate import tabulate
 
 from sophia_eval.engine.generator import SteeredGenerator
+from sophia_eval.engine.native.backend import _Batch
+from sophia_eval.engine.native.paged import Paged
 from sophia_eval.engine.native.runner import Runner
 from sophia_eval.steering.arms import Arm, Sampling
 from sophia_eval.steering.request import Request
 
 
 def contenders(rows, tokens):
-    Runner.drafts = False
+    Runner.drafts, Runner.runs_ahead = False, True
     model = random_model("thin")
     generator, bank = SteeredGenerator(model, batch_size=rows), random_bank(model, model)
     bank = replace(bank, recipes={"finish": replace(bank.recipes["finish"], settings={"threshold": -1.0})})
@@ -43,15 +47,32 @@ def contenders(rows, tokens):
 
 
 def seconds(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    """All that it takes, and the part of that for which a GPU would wait."""
+    entered, waits, step, forward = [], [], _Batch.step, Paged._forward
+
+    def note_step(*arguments):
+        entered[:] = [time.perf_counter()]
+        return step(*arguments)
+
+    def note_forward(*arguments):
+        waits.append(time.perf_counter() - entered[0])
+        values = forward(*arguments)
+        entered[0] = time.perf_counter()
+        return values
+
+    with patch.object(_Batch, "step", note_step), patch.object(Paged, "_forward", note_forward):
+        start = time.perf_counter()
+        work()
+        whole = time.perf_counter() - start
+    return whole, sum(waits) if waits else whole
 
 
 def main(rows=256, tokens=128):
     best = {name: min(seconds(work) for _ in range(4)) for name, work in contenders(rows, tokens).items()}
-    table = [[name, 1e6 * each / rows / tokens, each / best["generate"]] for name, each in best.items()]
-    print(tabulate(table, ["Contender", "Microseconds a token", "Times generate"], "github", floatfmt=".1f"))
+    peer, each = best["generate"][0], 1e6 / rows / tokens
+    table = [[name, whole * each, whole / peer, waited * each] for name, (whole, waited) in best.items()]
+    columns = ["Contender", "Microseconds a token", "Times generate", "Of those, not hidden"]
+    print(tabulate(table, columns, "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

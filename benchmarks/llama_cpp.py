@@ -16,6 +16,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from gpu import bandwidth
 from tabulate import tabulate
 from transformers import AutoModelForCausalLM
 
@@ -40,7 +41,10 @@ def write_gguf(name: str, path: Path) -> None:
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    names, q8 = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers), gguf.GGMLQuantizationType.Q8_0
+    names, q8 = (
+        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers),
+        gguf.GGMLQuantizationType.Q8_0,
+    )
     for ours, weight in network.named_parameters():
         theirs, values = names.get_name(ours, try_suffixes=(".weight",)), weight.detach().float().numpy()
         if values.ndim == 1:
@@ -97,6 +101,8 @@ def main() -> None:
             table += [[work, rows, theirs, own, own / theirs] for work, theirs, own in speeds]
     columns = ["Work", "Rows", "llama.cpp, tokens/s", "Ours", "Times llama.cpp"]
     print(tabulate(table, columns, "github", floatfmt=("", "", ".1f", ".1f", ".2f")))
+    limit = bandwidth(runner.model.device) / runner.model.parameters
+    print(f"\nAt one byte a weight, this machine's memory allows one row at most {limit:.1f} tokens/s.")
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ class NativeBackend(Backend):
     @contextmanager
     def batch(self, load: Load, share: float) -> Iterator[Batch]:
         with self.runner.session([load.longest] * load.rows, share, load.patched, load.read) as session:
-            yield _Batch(session, pools=bool(load.read), drafts=self.runner.drafts)
+            yield _Batch(session, bool(load.read), self.runner.drafts, self.runner.runs_ahead)
 
     def pool(
         self, documents: Iterable[Document], layers: tuple[int, ...], window: int | None, advance: Advance
@@ -56,9 +56,9 @@ class NativeBackend(Backend):
 
 
 class _Batch:
-    def __init__(self, session: Session, pools: bool, drafts: bool) -> None:
-        self.session, self.pools = session, pools
-        self.rows: dict[Sequence, _Row] = {}  # all that are open
+    def __init__(self, session: Session, pools: bool, drafts: bool, runs_ahead: bool) -> None:
+        self.session, self.pools, self._runs_ahead = session, pools, runs_ahead
+        self.rows: dict[Sequence, _Row] = {}  # all that are open, the oldest first
         self._odds = Odds() if drafts else None
         self._passes = 0
 
@@ -79,18 +79,33 @@ class _Batch:
             elif row.ready:
                 special.append(row)
         made = choose([row.logits.rows[row.place] for row in special], [asks[row] for row in special])
-        return chosen | dict(zip(special, made, strict=True))
+        chosen.update(zip(special, made, strict=True))
+        if chosen and self._runs_ahead:
+            self._run_ahead({row: found.tokens[0] for row, found in chosen.items() if asks[row].room}, advance)
+        return chosen
+
+    def _run_ahead(self, tokens: Mapping["_Row", int], advance: Advance) -> None:
+        """Start the next pass now, so that the device works while the host looks at these tokens.
+
+        Each is read as a draft. A row whose gate then changes its patch or its text is read again in the pass after.
+        """
+        for row, token in tokens.items():
+            row.sequence.append(token, row.sequence.newest_patch)
+            row.ready = False
+        if unread := [sequence for sequence in self.rows if sequence.unread]:
+            advance(self._read(unread))
 
     def _read(self, sequences: list[Sequence]) -> int:
         """One pass. Returns how many more of the given tokens are now read."""
         passed, self._passes = self.session.step(sequences, logits=True), self._passes + 1
         for row in self.rows.values() if self.pools and not self._passes % DETACH_EVERY else ():
             row.pooler.detach()
-        logits, place, given = _Logits(passed.values), 0, 0
+        # A row that runs ahead may keep its logits past the next pass, which writes to the same static buffer.
+        logits, end, given = _Logits(passed.values.clone() if self._runs_ahead else passed.values), 0, 0
         residuals = [None] * len(passed.counts) if passed.residuals is None else passed.residuals.split(passed.counts)
         for sequence, size, rows in zip(passed.sequences, passed.sizes, residuals, strict=True):
-            given += self.rows[sequence].take(logits, place, rows)
-            place += size
+            end += size
+            given += self.rows[sequence].take(logits, end - 1, rows)
         return given
 
 
@@ -121,13 +136,14 @@ class _Row:
         self._length = self._given = self._given_unread = len(sequence.tokens)
         self._residuals: Tensor | None = None  # of the last tokens that its sequence has read
 
-    def take(self, logits: _Logits, place: int, residuals: Tensor | None) -> int:
-        """Returns how many more of the given tokens are now read."""
+    def take(self, logits: _Logits, last: int, residuals: Tensor | None) -> int:
+        """`last` is the place of the last logits that are its own. Returns how many more given tokens are now read."""
         sequence = self.sequence
+        ahead = sequence.cached - self._length
         if sequence.cached == len(sequence.tokens):
-            self.ready, self.logits, self.place = True, logits, place
+            self.ready, self.logits, self.place = True, logits, last - ahead
         if residuals is not None:
-            self._residuals, ahead = residuals if self.drafter else None, sequence.cached - self._length
+            self._residuals = residuals if ahead > 0 else None
             self.pooler.feed(sequence.cached - residuals.shape[0], residuals[:-ahead] if ahead > 0 else residuals)
         if not self._given_unread:
             return 0

@@ -134,7 +134,7 @@ class Paged:
 
     def _take_draft(self, sequence: Sequence, count: int) -> int:
         """Under the last token's patch, and only into pages that nobody else needs in this pass."""
-        draft, patch, sequence.draft = sequence.draft, sequence.patches.get(len(sequence.tokens) - 1), []
+        draft, patch, sequence.draft = sequence.draft, sequence.newest_patch, []
         if count < sequence.unread or self._missing(sequence, len(draft)) > self.pool.free:
             return 0
         for token in draft:

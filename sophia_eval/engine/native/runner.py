@@ -92,6 +92,11 @@ class Runner:
         return self.on_own_loops
 
     @property
+    def runs_ahead(self) -> bool:
+        """Whether a pass is started before the host has looked at the last one's tokens. It pays on a GPU."""
+        return self.gpu is not None
+
+    @property
     def bytes_a_token(self) -> int:
         return sum(layer.bytes_a_token for layer in self._layers or ())
 

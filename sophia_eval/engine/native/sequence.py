@@ -23,6 +23,10 @@ class Sequence:
     def unread(self) -> int:
         return len(self.tokens) - self.cached
 
+    @property
+    def newest_patch(self) -> Patch | None:
+        return self.patches.get(len(self.tokens) - 1)
+
     def append(self, token: int, patch: Patch | None) -> None:
         if patch:
             self.patches[len(self.tokens)] = patch

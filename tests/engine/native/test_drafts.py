@@ -1,4 +1,4 @@
-"""Drafts save passes, and change nothing else."""
+"""Drafts save passes, running ahead hides the host's work, and neither changes anything else."""
 
 from dataclasses import replace
 
@@ -8,8 +8,10 @@ import tiny
 
 from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.native import drafts, paged
+from sophia_eval.engine.native.runner import Runner
 from sophia_eval.steering.arms import CONDITIONS, Arm
 from sophia_eval.steering.request import Request
+from sophia_eval.steering.rollout import Rollout
 
 RECIPES = ("paper", "advance", "global", "finish", "conclude", "seal", "gguf")
 OTHERS = (
@@ -26,10 +28,16 @@ def decoded(generator, requests):
         return tiny.results(generator, requests), len(passes)
 
 
+def run_ahead(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(Runner, "drafts", False)
+    monkeypatch.setattr(Runner, "runs_ahead", True)
+
+
 @pytest.mark.parametrize(
     ("kind", "pages", "record"), [("llama", 999, ()), ("llama", 12, (1, 3)), ("gemma4", 999, (2,))]
 )
-def test_drafting_changes_no_token_step_or_event_under_any_recipe(monkeypatch, kind, pages, record):
+def test_drafting_and_running_ahead_change_no_token_step_or_event_under_any_recipe(monkeypatch, kind, pages, record):
     words = tiny.tokenizer(phrases=[*tiny.PHRASES, *(f"{stop}\n\n" for stop in "abcdefghijklmnop")])
     target, embedder = tiny.model(kind, words=words), tiny.model(kind, seed=1, words=words)
     generator, bank = SteeredGenerator(target, embedder), tiny.every_recipe(target, embedder)
@@ -50,11 +58,12 @@ def test_drafting_changes_no_token_step_or_event_under_any_recipe(monkeypatch, k
     monkeypatch.setattr(drafts.Odds, "worth_drafting", lambda *_: 9)
     alone = [replace(request, expected=each.token_ids) for request, each in zip(requests, plain, strict=True)]
     by_arm = {request.arms[0]: request for request in alone}
-    (first, fast), (second, _) = (
-        decoded(generator, jobs) for jobs in (alone, [replace(by_arm[arms[-1]], arms=arms) for arms in groups])
-    )
+    together = [replace(by_arm[arms[-1]], arms=arms) for arms in groups]
+    (first, fast), (second, _) = (decoded(generator, jobs) for jobs in (alone, together))
     assert fast < 0.7 * slow
-    for expected, *found in zip(plain, first, second, strict=True):
+    run_ahead(monkeypatch)
+    ahead = [tiny.results(generator, jobs) for jobs in (requests, together)]
+    for expected, *found in zip(plain, first, second, *ahead, strict=True):
         for each in found:
             assert (each.token_ids, each.pieces, each.generation) == (
                 expected.token_ids,
@@ -70,6 +79,17 @@ def test_a_loop_takes_few_passes_and_ends_at_its_budget():
     [made], passes = decoded(SteeredGenerator(target), [Request(target.tokenizer.chat("?"), 5000)])
     assert made.generation.text == ("abc" * 400)[:1021]
     assert passes < 60
+
+
+def test_a_token_is_on_its_way_through_the_model_before_the_host_looks_at_it(monkeypatch):
+    target = tiny.scripted(tiny.tokenizer(), {"<model>": "a", "a": "b", "b": "c", "c": "a"})
+    generator, events, push = SteeredGenerator(target), [], Rollout.push
+    run_ahead(monkeypatch)
+    monkeypatch.setattr(Rollout, "push", lambda *arguments: events.append("look") or push(*arguments))
+    with target.blocks[0].register_forward_hook(lambda *_: events.append("pass")):
+        [made] = tiny.results(generator, [Request(target.tokenizer.chat("?"), 4)])
+    assert made.generation.text == "abca"
+    assert events == ["pass", *["pass", "look"] * 3, "look"]
 
 
 def followed(tokens, **options):
