@@ -22,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import made_up
 
+from sophia_eval.problems.benchmark import find_benchmark
 from sophia_eval.reasoning.generation import Generation, Step
 from sophia_eval.store.shards import Shard
 
@@ -61,6 +62,11 @@ def prepare(folder, scale):
         for each in run.answers[: 500 * scale]
     )
     (folder / "traces.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    outside = (
+        {"question": problem.question, "response": f"{answer.generation.text} \\boxed{{7}}"}
+        for problem, answer in zip(find_benchmark("starter").problems("test")[: 50 * scale], run.answers, strict=False)
+    )
+    (folder / "outside.jsonl").write_text("\n".join(map(json.dumps, outside)))
     tiny.save(tiny.model(), folder / "model")
 
 
@@ -69,8 +75,11 @@ def commands(scale):
     steering = "pretrained=model,embedder=model,bank=bank,condition=all"
     return {
         "import": (500 * scale, "sophia_eval import traces.jsonl --dataset gsm8k --out imported"),
+        "import --method": (50 * scale, f"sophia_eval import outside.jsonl {model} --method theirs --out theirs"),
         "report": (500 * scale, "sophia_eval report stored"),
         "report, HTML": (500 * scale, "sophia_eval report stored --format html --out report.html"),
+        "report, LaTeX": (500 * scale, "sophia_eval report stored --format latex"),
+        "report, figure": (500 * scale, "sophia_eval report stored --plot tokens --out figure.pdf"),
         "record": (500 * scale, "sophia_eval record stored --out board/entry"),
         "leaderboard": (500 * scale, "sophia_eval leaderboard board"),
         "check": (500 * scale, "sophia_eval check stored --baseline stored"),

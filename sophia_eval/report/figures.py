@@ -44,7 +44,7 @@ def percent_axis(axes: Any) -> None:
 
 
 def accuracy_against_tokens(found: Sequence[Standing]) -> Figure:
-    """A panel for each. Budget forcing is a line that ends at greedy: a method above it is worth having."""
+    """A panel for each. The dashed line is the budget curve, as it is scored: a method above it is worth having."""
     across = min(len(found), 2)
     down = -(-len(found) // across)
     figure = Figure((5.2 * across + 2.2, 3.9 * down), layout="constrained")
@@ -82,8 +82,9 @@ def accuracy_against_tokens(found: Sequence[Standing]) -> Figure:
             else:
                 legend[literal(entrant.name)] = drawn[0]
         if curve:
-            points = [(each.tokens.value, 100 * each.accuracy.value) for each in curve]
-            [legend["budget curve"]] = axes.plot(*zip(*sorted(points), strict=True), "--", color="#666666", zorder=1)
+            points = np.array([(100 * each.accuracy.value, each.tokens.value) for each in curve])
+            along = np.union1d(points[:, 1], np.linspace(points[:, 1].min(), points[:, 1].max(), 100))
+            [legend["budget curve"]] = axes.plot(along, frontier.height(points, along), "--", color="#666666", zorder=1)
         model = f"{standing.model}\n" * (len({each.model for each in found}) > 1)
         axes.set_title(f"{model}{standing.dataset}, {standing.questions} questions", parse_math=False)
         axes.set(xlabel="Tokens a response", ylabel="Accuracy, %")

@@ -119,12 +119,21 @@ def _resampled(standing: Standing, names: Sequence[str]) -> Array:
     return resampled_means(columns, seed=standing.dataset).reshape(-1, len(names), 2)
 
 
+def height(curve: Array, at: Array) -> Array:
+    """The curve's accuracy at these numbers of tokens. `curve` has the (accuracy, tokens) of each of its points."""
+    accuracy, tokens = _in_order(curve)
+    floor = np.maximum.accumulate(accuracy)[np.searchsorted(tokens, at, side="right") - 1]
+    return np.maximum(np.interp(at, tokens, accuracy), floor)
+
+
+def _in_order(curve: Array) -> Array:
+    return np.vstack([[0, 0], curve[np.argsort(curve[:, 1])]]).T
+
+
 def _against(curve: Array, arms: Array) -> tuple[Array, Array]:
     """From (accuracy, tokens) of the curve's points and of the arms: points above it, and the share of tokens saved."""
-    accuracy, tokens = np.vstack([[0, 0], curve[np.argsort(curve[:, 1])]]).T
-    best = np.maximum.accumulate(accuracy)
-    floor = best[np.searchsorted(tokens, arms[:, 1], side="right") - 1]
-    above = arms[:, 0] - np.maximum(np.interp(arms[:, 1], tokens, accuracy), floor)
+    accuracy, tokens = _in_order(curve)
+    best, above = np.maximum.accumulate(accuracy), arms[:, 0] - height(curve, arms[:, 1])
     # Where the curve first reaches an arm's accuracy. If it never does, its best point is a lower bound.
     wanted = np.minimum(arms[:, 0], best[-1])
     after = np.maximum(np.searchsorted(best, wanted - 1e-12), 1)

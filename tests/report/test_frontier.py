@@ -4,7 +4,7 @@ import made_up
 import numpy as np
 import pytest
 
-from sophia_eval.report import formats, frontier
+from sophia_eval.report import figures, formats, frontier
 from sophia_eval.report.standings import standings
 from sophia_eval.store.arms import GREEDY
 
@@ -46,6 +46,8 @@ def test_a_fixed_budget_under_another_name_or_a_mixture_of_two_scores_nothing(po
 def test_a_dip_in_the_curve_flatters_nobody():
     dipping = [*CURVE[:3], (CURVE[3][0], (40, 800))]
     assert scored(run(dipping, lucky=(70, 800)))["lucky"].above.value == pytest.approx(0)
+    drawn = figures.accuracy_against_tokens(standings([run(dipping)])).axes[0].lines[-1]
+    assert np.interp([200, 800, 1000], *drawn.get_data()) == pytest.approx([50, 70, 90])
 
 
 def test_methods_that_the_data_cannot_tell_apart_are_level():
