@@ -61,10 +61,10 @@ def main(out):
             code = cli.main(["check", str(folder), "--baseline", str(BASELINE)])
         findings = {finding.name: finding for finding in regression.compare(scores, baseline).findings}
         failed = [key for key, finding in findings.items() if finding.verdict != "pass"]
-        means = [f"{findings[key].run:.2f}" for key in ("tokens", "truncated")]
+        means = [f"{findings[key].run:.2f}" for key in ("tokens", "truncated", "hit_rate", "overran")]
         changed = len({*scores.answers, *scores.replays} - {*baseline.answers, *baseline.replays})
         rows.append([name, code, *means, changed, "; ".join(failed)])
-    columns = ["Change", "Exit code", "Tokens", "Cut off", "Scores changed", "Failed on"]
+    columns = ["Change", "Exit code", "Tokens", "Cut off", "Hit rate", "Overran", "Scores changed", "Failed on"]
     print(tabulate(rows, columns, "github", disable_numparse=True))
 
 

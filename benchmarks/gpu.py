@@ -18,6 +18,7 @@ from sophia_eval.engine.generator import SteeredGenerator
 from sophia_eval.engine.native.pages import pages_for
 from sophia_eval.engine.native.sequence import Sequence
 from sophia_eval.steering.arms import Arm, Sampling
+from sophia_eval.steering.request import Request
 
 
 def timed(work):
@@ -66,9 +67,8 @@ def main(small=False):
 
     def texts(questions, tokens, arm="greedy", batch=size, **changes):
         generator.backend.batch_size = batch
-        requests = [
-            replace(generator.request("gsm8k", each, tokens, (Arm(arm),), bank), **changes) for each in questions
-        ]
+        chat = model.tokenizer.chat
+        requests = [Request(chat(each), tokens, (Arm(arm),), bank, each, each, **changes) for each in questions]
         return [each.token_ids for each in sorted(generator.stream(requests), key=lambda each: each.request)]
 
     def rate(*arguments, **changes):

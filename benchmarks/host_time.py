@@ -64,14 +64,14 @@ def seconds(work):
         start = time.perf_counter()
         work()
         whole = time.perf_counter() - start
-    return whole, sum(waits) if waits else whole
+    return whole, sum(waits)
 
 
 def main(rows=256, tokens=128):
     best = {name: min(seconds(work) for _ in range(4)) for name, work in contenders(rows, tokens).items()}
     peer, each = best["generate"][0], 1e6 / rows / tokens
-    table = [[name, whole * each, whole / peer, waited * each] for name, (whole, waited) in best.items()]
-    columns = ["Contender", "Microseconds a token", "Times generate", "Of those, not hidden"]
+    table = [[name, whole * each, whole / peer, waited * each or None] for name, (whole, waited) in best.items()]
+    columns = ["Contender", "Microseconds a token", "Times generate", "Not hidden"]
     print(tabulate(table, columns, "github", floatfmt=".1f"))
 
 

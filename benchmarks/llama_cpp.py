@@ -25,7 +25,7 @@ from sophia_eval.engine.native.runner import Runner
 from sophia_eval.engine.native.sequence import Sequence
 from sophia_eval.engine.sampling import likeliest
 
-PROMPT, WRITTEN = 128, 32  # tokens in each row
+PROMPT, WRITTEN = 32, 16  # tokens in each row
 
 
 def write_gguf(name: str, path: Path) -> None:

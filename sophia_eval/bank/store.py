@@ -126,7 +126,7 @@ class Bank:
     Example:
         >>> bank = Bank.load(files.package_data("bank") / "SmolLM2-135M-Instruct" / "starter")
         >>> sorted(bank.recipes), bank.vectors["finish"].shape
-        (['finish', 'paper'], (15, 576))
+        (['advance', 'finish', 'paper'], (15, 576))
     """
 
     target: ModelId

@@ -26,7 +26,7 @@ _AFTER_THE_DEMO = """\
 This model is hardly ever right. Next, shorten a real thinking model's responses. That downloads
 6 GB, and int8 needs an x86 CPU:
 
-    sophia-eval run --model HuggingFaceTB/SmolLM3-3B --dataset gsm8k --recipe conclude \\
+    sophia-eval run --model HuggingFaceTB/SmolLM3-3B --dataset gsm8k --recipe advance \\
         --conditions sophia --quantize int8 --limit 4 --prefixes 0 --out out/thinking"""
 
 
