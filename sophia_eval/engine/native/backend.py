@@ -84,7 +84,7 @@ class _Batch:
             self._run_ahead({row: found.tokens[0] for row, found in chosen.items() if asks[row].room}, advance)
         return chosen
 
-    def _run_ahead(self, tokens: Mapping["_Row", int], advance: Advance) -> None:
+    def _run_ahead(self, tokens: Mapping[Any, int], advance: Advance) -> None:
         """Start the next pass now, so that the device works while the host looks at these tokens.
 
         Each is read as a draft. A row whose gate then changes its patch or its text is read again in the pass after.
