@@ -34,7 +34,7 @@ class Line:
         self._patch: Patch | None = None
         self._ask: Ask | None = None  # kept from one decision to the next
         self._samples, self._used = False, set[int]()
-        self.text = embedder and embedder.begin(embedder.tokenizer.encode(request.question, special=True))
+        self.text = embedder.begin(embedder.tokenizer.encode(request.question, special=True)) if embedder else None
         self._embedder, self._layers_read = embedder, layers_read
         self._needs: list[Need] = []
         self._note(rollout.needs())
