@@ -107,7 +107,8 @@ def make_parser() -> _Parser:
     add(
         "--recipe",
         action="append",
-        help="paper (default), advance, finish, conclude, seal, global, goto, gguf or module:Class; may be repeated",
+        help="paper (default), advance, settle, finish, conclude, seal, global, goto, gguf or module:Class; "
+        "may be repeated",
     )
     add("--conditions", nargs="+", choices=CONDITIONS, default=CONDITIONS, help="default: all four. Greedy always runs")
     add(
@@ -115,7 +116,7 @@ def make_parser() -> _Parser:
         nargs="*",
         metavar="NAME",
         help="penalty, sampling, nowait, cut (these four if none is named), nothink, concise, deer[:CONFIDENCE], "
-        "budget[:CAP], or module:Class",
+        "budget[:CAP], brief[:CAP], or module:Class",
     )
     add(
         "--set",
@@ -131,6 +132,7 @@ def make_parser() -> _Parser:
     add("--gen-kwargs", metavar="NAME=VALUE,...", help="as for lm_eval, such as temperature=0.6,top_p=0.95")
     add("--transfer", action="store_true", help="allow a bank of another dataset or prompt")
     add("--limit", type=at_least(0), help="questions (default: all; 0: the hit rate alone)")
+    add("--shuffle", type=at_least(0), metavar="SEED", help="so that --limit takes a random sample, and not the first")
     add("--prefixes", type=at_least(0), help="the most for each state, or in all (default: all; 0: no hit rate)")
     add("--alpha", type=finite_number, nargs="+", help="several make a sweep (default: the bank's)")
     add("--layers", nargs="+", help="as 18-35; several make a sweep (default: the recipe's)")
@@ -179,7 +181,7 @@ def make_parser() -> _Parser:
     add(
         "--recipe",
         action="append",
-        choices=("paper", "advance", "finish", "conclude", "seal", "global"),
+        choices=("paper", "advance", "settle", "finish", "conclude", "seal", "global"),
         help="may be repeated (default: paper)",
     )
     add("--task", action="append", metavar="NAME_OR_YAML", help="an lm-eval task; may be repeated")

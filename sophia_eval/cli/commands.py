@@ -13,6 +13,7 @@ from sophia_eval.cli.arms import chosen_arms
 from sophia_eval.errors import SophiaError, first_line
 from sophia_eval.problems.benchmark import BENCHMARKS, Benchmark, Decoding, find_benchmark
 from sophia_eval.problems.files.columns import Columns
+from sophia_eval.problems.questions import shuffled
 from sophia_eval.reasoning.thinking import complete
 from sophia_eval.steering.arms import CONDITIONS, Arm
 from sophia_eval.store import files, launches, runs
@@ -180,11 +181,12 @@ def run(arguments: Namespace) -> None:
     benchmark, decoding = _benchmark(arguments), _decoding(arguments.gen_kwargs)
     arms, bank = chosen_arms(arguments, benchmark)
     sources = arguments.data_dir, arguments.questions, Columns.of(vars(arguments))
+    problems = [] if arguments.limit == 0 else benchmark.problems("test", *sources)
     plan = _take(
         Plan,
         arguments,
         benchmark=benchmark,
-        problems=[] if arguments.limit == 0 else benchmark.problems("test", *sources)[: arguments.limit],
+        problems=shuffled(problems, arguments.shuffle)[: arguments.limit],
         arms=arms,
         bank=bank,
         decoding=Decoding(arguments.max_tokens).over(decoding),

@@ -46,6 +46,7 @@ class Plan:
         data_dir, traces: Where the questions and the text of hit-rate prefixes are found.
         embedder: A local copy of the bank's.
         name: What tables call a file of questions.
+        shuffle: The seed by which `problems` were drawn, for the record.
     """
 
     benchmark: Benchmark
@@ -64,6 +65,7 @@ class Plan:
     traces: str | None = None
     embedder: str | None = None
     name: str | None = None
+    shuffle: int | None = None
 
 
 @dataclass(frozen=True)
@@ -264,5 +266,6 @@ def _setup(plan: Plan, model: Profile, requests: Sequence[Request]) -> Setup:
         metric=benchmark.metric,
         marking=benchmark.marking(plan.problems),
         name=plan.name or "",
+        shuffle=plan.shuffle,
         commonest_gold=commonest_gold(plan.problems),
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sophia_eval.hashing import digest
 from sophia_eval.problems.identity import question_hash, stem_of
 
 FILE_SPLIT = "file"  # the split of questions that come from a user's file
@@ -53,6 +54,11 @@ def labels_in(row: Mapping[str, Any]) -> dict[str, str]:
 def commonest_gold(problems: Sequence[Problem]) -> float:
     """The share of these that one constant answer gets right."""
     return max(Counter(each.gold for each in problems).values(), default=0) / max(len(problems), 1)
+
+
+def shuffled(problems: Sequence[Problem], seed: int | None) -> list[Problem]:
+    """In an order that depends on the seed and on their text alone. Without a seed, as they stand."""
+    return list(problems) if seed is None else sorted(problems, key=lambda each: digest(seed, each.hash))
 
 
 def with_copies_numbered(problems: Iterable[Problem]) -> list[Problem]:

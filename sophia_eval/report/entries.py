@@ -43,6 +43,7 @@ def remake(scores: Scores) -> list[str]:
         "name": setup.name or None,
         "recipe": " --recipe ".join(dict.fromkeys(map(_spelled, fullest))).split(),
         "limit": len({(each.split, each.index) for each in scores.answers}),
+        "shuffle": setup.shuffle,
         "prefixes": max(prefixes.values(), default=0),
         "max-tokens": setup.max_tokens,
         "seed": (setup.sampling or {}).get("seed") if sampling.get("temperature") else None,

@@ -62,8 +62,9 @@ class Setup:
     grader: int = 1  # its version
     metric: str = ""  # of the lm-eval task that marked it instead, with its filter
     marking: str = ""  # the hash of that task's filters, metrics and documents
-    # These two describe the questions.
+    # These three describe the questions.
     name: str = ""  # that the user gave to a file of them
+    shuffle: int | None = None  # the seed by which they were drawn, if they are not the first
     commonest_gold: float = -1  # the share of them that one constant answer gets right, where that is known
 
     @property
@@ -77,7 +78,7 @@ class Setup:
         """
         both = self, other
         reached = (max(each.longest_prompt for each in both) or math.inf) + max(each.max_tokens for each in both)
-        ignored = {"model", "longest_prompt", "name", "commonest_gold", *relaxed}
+        ignored = {"model", "longest_prompt", "name", "shuffle", "commonest_gold", *relaxed}
         ignored |= {"end_tokens", "context", "delimiters"} if any(each.context is None for each in both) else set()
         ignored |= {"marking"} if not all(each.marking for each in both) else set()
         ignored |= {"grader"} if all(each.metric for each in both) else set()

@@ -12,7 +12,9 @@ from sophia_eval.bank.hit_rate import replayable
 from sophia_eval.bank.recipes import Recipe
 from sophia_eval.bank.store import Bank
 from sophia_eval.engine.generator import SteeredGenerator
+from sophia_eval.report.entries import remake
 from sophia_eval.steering.arms import CONDITIONS, Arm
+from sophia_eval.store.records import Scores
 from sophia_eval.store.runs import Run
 from sophia_eval.store.traces import TraceSet
 
@@ -139,3 +141,14 @@ def test_a_replay_is_the_same_whether_or_not_its_prefix_is_embedded_again(pipeli
     states = [[each.generation.steps[-1].state for each in tiny.results(generator, some)] for some in (known, unknown)]
     assert max(len(each.readings) for each in known) > 2
     assert states[0] == states[1] and len(set(states[0])) > 1
+
+
+def test_a_shuffled_sample_is_seeded_grows_with_its_limit_and_is_remade_by_its_command(pipeline, cli, tmp_path):
+    def asked(limit, seed):
+        out, flags = tmp_path / f"{limit}-{seed}", ["--conditions", "greedy", "--prefixes", 0, "--max-tokens", 2]
+        assert cli(*pipeline.evaluate, *flags, "--limit", limit, "--shuffle", seed, "--out", out).code == 0
+        assert f"--limit {limit} --shuffle {seed} " in " ".join(remake(Scores.load(out)))
+        return [answer.index for answer in Run.load(out).answers]
+
+    few, more, other = asked(3, 0), asked(5, 0), asked(3, 1)
+    assert (few == more[:3], few == other, few == [0, 1, 2]) == (True, False, False)
