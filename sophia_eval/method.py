@@ -34,6 +34,7 @@ class Trial:
 
     text: str = ""
     probabilities: tuple[float, ...] = ()
+    at: int = 0  # how many tokens the response had when the trial began
 
 
 @dataclass
@@ -47,6 +48,7 @@ class History:
     memory: list[Any] = field(default_factory=list)  # for `read` to append to. A gate must not need it
     # The rest are known only while the model decodes, and not when a recipe's gate is replayed over a bank's traces.
     tokens: int = 0  # in the response so far
+    spent: int = 0  # those, and the ones that were dropped or taken back
     limit: int = 0  # the most tokens that the response may take
     marker: str = ""  # how the next step opens, if a step has just closed
     probabilities: list[float] = field(default_factory=list)  # for a method with `Signal.PROBABILITY`
@@ -78,10 +80,12 @@ class Action:
         stop: End the response here.
         close: End the thinking as above, but let the model answer at any length.
         only_at: Patch just the tokens that complete this text.
+        once: Patch just the next token.
         whole_step: Take back the marker that has just been written, so that the patch also chooses how the step opens.
         bias: For some words, a number that is added to the logits of their tokens until the gate is next asked.
         answer: As `answer_within`, with the benchmark's own prompt for an answer in place of `force`.
         trial: Write this cue, let the model go on, and then take it all back. The gate is asked again at once.
+        trial_answer: A trial whose cue closes any thinking, and prompts for the answer as `answer` would.
         trial_within: The most tokens that the model may write in a trial.
         trial_until: The text that ends a trial. By default, a trial ends when its braces have closed.
 
@@ -102,6 +106,12 @@ class Action:
     trial: str = ""
     trial_within: int = 20
     trial_until: str = ""
+    trial_answer: bool = False
+    once: bool = False
+
+    @property
+    def tries(self) -> bool:
+        return bool(self.trial) or self.trial_answer
 
     @property
     def ends_reasoning(self) -> bool:
@@ -174,6 +184,11 @@ class Method:
     @property
     def reads(self) -> tuple[Signal, ...]:
         return self.signals
+
+    @property
+    def writes_up(self) -> bool:
+        """If not, a model that closes its thinking is prompted for the answer, in place of a written solution."""
+        return True
 
     def prompt(self, text: str) -> str:
         """The user's last message as this method would send it."""

@@ -37,7 +37,7 @@ class Steering:
     """A recipe with its settings. What is None comes from the bank, or from the recipe's own defaults.
 
     Args:
-        recipe: `paper`, `advance`, `finish`, `conclude`, `seal`, `global`, `goto`, `gguf`, or yours as `module:Class`.
+        recipe: A built-in one, such as `paper`, `advance` or `settle`, or yours as `module:Class`.
         alpha: The strength of Eq. 9.
         layers: Those to patch, among the bank's, as `18-35`, `20` or `3+7-9`.
         seed: Of the random control, and of the `sampling` baseline.

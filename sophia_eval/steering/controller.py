@@ -24,12 +24,12 @@ class Controller:
         self._fired: set[int] = set()  # steps
         self._pushed: list[int] = []  # the places of the tokens that were chosen under a patch, and kept
         self._state: int | None = None
-        self._only_at = ""
+        self._only_at, self._once = "", False
         self._sample = sample
 
     @property
     def watches_every_token(self) -> bool:
-        return self.method.every_token or bool(self._only_at)
+        return self.method.every_token or bool(self._only_at) or self._once
 
     def patch_after(self, transcript: Transcript) -> Patch | None:
         """For its newest token."""
@@ -49,7 +49,7 @@ class Controller:
         self._fired.add(step)
         self.takes_back = action.whole_step and action.patch and self.method is self.policy.recipe
         if self.policy.acts:
-            self.pending, self._only_at = action, action.only_at
+            self.pending, self._only_at, self._once = action, action.only_at, action.once
             self.patch = self.policy.patch(state, self._sample, step) if action.patch and self.policy.layers else None
             self.bias = (*action.bias.items(), *((word, -math.inf) for word in action.ban))
 
@@ -63,6 +63,8 @@ class Controller:
         if pushes:
             self._pushed.append(kept)
             self.steered_tokens += 1
+        if self._once:  # it is watched for one more token, so that the engine hears of the patch's end
+            self.patch, self._once = None, pushes
 
     def pushed(self, transcript: Transcript) -> tuple[Span, ...]:
         """Each run of tokens that were chosen under a patch."""

@@ -42,7 +42,7 @@ class _Aside:
     action: Action
     interrupted: Transcript
     kept: int  # tokens that it shares with the response
-    trial: Trial = Trial()  # noqa: RUF009
+    trial: Trial
 
     @property
     def over(self) -> bool:
@@ -194,6 +194,7 @@ class Rollout:
     def decide(self, signals: Mapping[Need, Array]) -> list[Decision]:
         """Show the gates what is new, and say for each arm what comes next."""
         transcript, tried = self._transcript, self._tried
+        concludes = self._has_just_closed_thinking()
         if not self._aside:
             self._observe(signals)
         for controller in self._controllers.values():
@@ -204,6 +205,8 @@ class Rollout:
                 self._consult(controller, len(transcript.spans), after_trial=bool(tried))
             if self.ending or not transcript.reasoning:
                 controller.release()
+            if concludes and not controller.method.writes_up:
+                controller.fire(Action(patch=False, answer=True), None, len(transcript.spans))
         self.replaying, self._tried = False, None
         return [self._decision(controller) for controller in self._controllers.values()]
 
@@ -247,6 +250,12 @@ class Rollout:
         self._signals = self._traits.signals(self.request, [each.policy for each in self._controllers.values()])
         self._weighs, self.steady = Signal.PROBABILITY in self._signals, False
 
+    def _has_just_closed_thinking(self) -> bool:
+        """The model itself, and with the newest token."""
+        transcript = self._transcript
+        left = transcript.segmenter.thinking and not (transcript.reasoning or self._closed or self._aside)
+        return left and not self.ending and self._observed < len(transcript.pieces)
+
     def _nobody_asks_after(self, piece: int) -> bool:
         """No gate sees the last step of reasoning, so it is not worth the embedder's time. A hit rate does judge it."""
         return piece == len(self.pieces) - 1 and not (self._transcript.reasoning or self.request.one_step)
@@ -288,6 +297,7 @@ class Rollout:
         transcript, history = self._transcript, controller.history
         if transcript.reasoning and not (self.ending or self.forced):
             history.tokens, history.marker, history.after_trial = len(self.tokens), transcript.marker, after_trial
+            history.spent = self.spent
             controller.consult(step)
 
     def _open_at_prefix(self, controller: Controller) -> None:
@@ -299,7 +309,10 @@ class Rollout:
 
     def _decision(self, controller: Controller) -> Decision:
         action, patch, one_step = controller.pending, controller.patch_after(self._transcript), self.request.one_step
-        if action and (action.stop or action.trial or (action.ends_reasoning and not (action.close and one_step))):
+        # A replay neither closes the thinking nor tries an answer, because the hit rate needs a next step to judge.
+        if action and one_step and (action.close or action.answer or action.tries):
+            action = None
+        if action and (action.stop or action.tries or action.ends_reasoning):
             return Decision(
                 None, action, keeps_all=controller.method.every_token and not controller.history.after_trial
             )
@@ -307,16 +320,18 @@ class Rollout:
         takes_back = (
             controller.takes_back and self._transcript.at_marker and (one_step or bool(patch and patch.offsets.any()))
         )
-        # A replay never closes the thinking, because the hit rate needs a next step to judge.
-        return Decision(patch, action if action and action.force and not action.close else None, takes_back)
+        return Decision(patch, action if action and action.force else None, takes_back)
 
     def _do(self, action: Action, keeps_all: bool) -> None:
         if action.stop:
             self._end("stop")
-        elif action.trial:
+        elif action.tries:
+            if action.trial_answer:
+                cue = self._answer_cue()
+                action = replace(action, trial=self._closer() + cue, trial_until="" if "{" in cue else "\n")
             interrupted = self._transcript.fork()
             self._cut_back(keeps_all and not self._transcript.at_marker)
-            self._aside = _Aside(action, interrupted, len(self.tokens))
+            self._aside = _Aside(action, interrupted, len(self.tokens), Trial(at=len(interrupted.tokens)))
             self._force(self._traits.vocabulary.encode(action.trial))
         elif action.ends_reasoning:
             self._leave_reasoning(action, keeps_all)
@@ -331,7 +346,8 @@ class Rollout:
     def _go_on_aside(self, aside: _Aside, chunk: str | None, probability: float, ends: bool) -> None:
         """`chunk` is the text that the model has just added to a trial, or None while its cue is written."""
         if chunk is not None:
-            aside = replace(aside, trial=Trial(aside.trial.text + chunk, (*aside.trial.probabilities, probability)))
+            trial = aside.trial
+            aside = replace(aside, trial=Trial(trial.text + chunk, (*trial.probabilities, probability), trial.at))
         self._aside = aside
         if self.spent >= self._budget or (chunk is not None and (ends or aside.over)):
             self._transcript, self._aside, self._tried, self.forced = aside.interrupted.fork(), None, aside.trial, ()
@@ -341,29 +357,37 @@ class Rollout:
 
     def _leave_reasoning(self, action: Action, keeps_all: bool) -> None:
         transcript, segmenter = self._transcript, self._transcript.segmenter
+        closer = self._closer(own_line=action.close or action.answer)
         if action.answer or (action.answer_within is None and not segmenter.thinking):  # there may be nothing to close
-            if self.request.cue is None:
-                raise SophiaError(
-                    "a method must prompt for the answer here, but the task's filter can read none of our prompts: "
-                    "give the words that go before an answer, with answer_cue= or --answer-cue"
-                )
-            action = Action(force=self.request.cue, answer_within=action.answer_within or _SHORT_ANSWER)
-        closer = segmenter.styles[0].end if segmenter.thinking else ""
-        cue = self._traits.vocabulary.encode("\n" * bool(action.close and closer) + closer + action.force)
+            action = Action(force=self._answer_cue(), answer_within=action.answer_within or _SHORT_ANSWER)
+        cue = self._traits.vocabulary.encode(closer + action.force)
         if self.spent + len(cue) >= self._budget:
             self._end("budget")
             return
-        self._cut_back(keeps_all)
-        self._closed = True
+        self._closed = transcript.reasoning
+        self._cut_back(keeps_all and transcript.reasoning)
         for controller in self._controllers.values():
             controller.note(len(self.tokens), pushes=False)
         if action.answer_within is None:
-            self._stops = replace(self._stops, closer=closer)
+            self._stops = replace(self._stops, closer=closer.strip())
         else:
             self._cue = _Cue(segmenter.position, len(transcript.tokens) + len(cue))
             self._budget = min(self._budget, self.spent + len(cue) + action.answer_within)
             self._stops = Stops((*self.request.stop, "\n"), seen=" ")
         self._force(cue)
+
+    def _closer(self, own_line: bool = True) -> str:
+        """A model that has closed its thinking itself has chosen what goes before that."""
+        segmenter = self._transcript.segmenter
+        return "\n" * (own_line and self._transcript.reasoning) + segmenter.styles[0].end if segmenter.thinking else ""
+
+    def _answer_cue(self) -> str:
+        if self.request.cue is None:
+            raise SophiaError(
+                "a method must prompt for the answer here, but the task's filter can read none of our prompts: "
+                "give the words that go before an answer, with answer_cue= or --answer-cue"
+            )
+        return self.request.cue
 
     def _force(self, tokens: Sequence[int]) -> None:
         """The first takes the place of those that were just dropped."""

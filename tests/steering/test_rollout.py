@@ -133,7 +133,7 @@ def test_cut_drops_the_marker_prompts_for_the_answer_and_pays_for_both():
 
 def test_cut_closes_the_thinking_in_the_models_own_way():
     made, _, _ = recite("[THINK]Take a. Wait a. Wait b 7}", Arm("paper", "cut"))
-    assert (made.text, made.answer) == (f"[THINK]Take a. Wait a.[/THINK]{CUE} 7}}", f"{CUE.lstrip()} 7}}")
+    assert (made.text, made.answer) == (f"[THINK]Take a. Wait a.\n[/THINK]{CUE} 7}}", f"{CUE.lstrip()} 7}}")
 
 
 def test_nowait_bans_markers_only_while_the_model_reasons():

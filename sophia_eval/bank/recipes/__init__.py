@@ -10,6 +10,7 @@ from sophia_eval.bank.recipes.finish import Finish
 from sophia_eval.bank.recipes.gguf import ControlVector
 from sophia_eval.bank.recipes.paper import Global, Goto, Recipe
 from sophia_eval.bank.recipes.seal import Seal
+from sophia_eval.bank.recipes.settle import Settle
 from sophia_eval.bank.store import Fitted
 from sophia_eval.errors import SophiaError, first_line, require_choice
 from sophia_eval.method import Action, History, Reading, Signal
@@ -17,7 +18,7 @@ from sophia_eval.method import Action, History, Reading, Signal
 __all__ = ["Action", "BaseRecipe", "Fitted", "History", "Reading", "Recipe", "Signal", "Unsupported"]
 
 RECIPES: dict[str, type[BaseRecipe]] = {
-    recipe.name: recipe for recipe in (Recipe, Global, Goto, Advance, Finish, Conclude, Seal, ControlVector)
+    recipe.name: recipe for recipe in (Recipe, Global, Goto, Advance, Settle, Finish, Conclude, Seal, ControlVector)
 }
 BUILT_BY_DEFAULT = (Recipe.name, Advance.name, Finish.name, Conclude.name)
 

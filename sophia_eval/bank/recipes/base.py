@@ -29,6 +29,9 @@ def _as_number(value: Any) -> Any:
     return str(value) if isinstance(value, bool) else value  # True is not 1.0
 
 
+Alpha = Annotated[float, BeforeValidator(_as_number)]
+
+
 class BaseRecipe(Method, ABC):
     """A method that is fitted to traces, and steers. Name yours as `module:Class` to `build` and to `run`.
 
@@ -55,7 +58,7 @@ class BaseRecipe(Method, ABC):
     """
 
     class Settings(Method.Settings):
-        alpha: Annotated[float, BeforeValidator(_as_number)] | None = None  # the strength. By default, the bank's
+        alpha: Alpha | None = None  # the strength. By default, the bank's
         layers: Annotated[tuple[NonNegativeInt, ...], BeforeValidator(_as_layers)] | None = None
         seed: int | None = None  # of the random control
 

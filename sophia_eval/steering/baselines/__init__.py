@@ -1,6 +1,7 @@
 """What a sceptic would try instead of steering. Each is a `Method` in a file of its own."""
 
 from sophia_eval.method import Method
+from sophia_eval.steering.baselines.brief import Brief
 from sophia_eval.steering.baselines.budget import Budget
 from sophia_eval.steering.baselines.concise import Concise
 from sophia_eval.steering.baselines.deer import Deer
@@ -10,5 +11,5 @@ from sophia_eval.steering.baselines.penalty import Penalty
 from sophia_eval.steering.baselines.sampling import Sampled
 
 BASELINES: dict[str, type[Method]] = {
-    kind.name: kind for kind in (Method, NoThink, Concise, Penalty, Sampled, NoWait, Deer, Budget)
+    kind.name: kind for kind in (Method, NoThink, Concise, Penalty, Sampled, NoWait, Deer, Budget, Brief)
 }

@@ -18,7 +18,7 @@ OTHERS = (
     *(Arm("finish", "cut"), Arm("nowait"), Arm.parse("budget:30"), Arm("goto", settings={"target": 1})),
     *(Arm("sampling"), Arm("penalty")),
 )
-TRIALS = (Arm("deer"), Arm.parse("deer:0.05"))
+TRIALS = (Arm("deer"), Arm.parse("deer:0.05"), Arm.parse("settle@alpha=0.5@spacing=12@spacing_at_doubts=30@share=1"))
 
 
 def decoded(generator, requests):
@@ -112,3 +112,18 @@ def test_a_doubtful_guess_is_drafted_only_among_few_rows():
     drafter = followed([*np.random.default_rng(0).integers(3, size=600).tolist(), 7, 8, 9, 7, 8])
     assert drafter.draft(rows=1, room=50)[0] == 9
     assert not drafter.draft(rows=32, room=50)
+
+
+def test_trials_that_are_taken_back_leave_the_text_and_its_states_as_they_were():
+    target = tiny.model()
+    generator, bank = SteeredGenerator(target), tiny.every_recipe(target, target)
+    unsure = Arm.parse("settle@alpha=0@confidence=1@spacing=8@share=1")
+    request = Request(target.tokenizer.chat("x y z"), 400, (unsure.under("greedy"), unsure), bank)
+    plain, tried = tiny.results(generator, [request])
+    steps = len(tried.generation.steps) - 2
+    assert (steps > 3, tried.generation.tokens > len(tried.token_ids) + 50) == (True, True)
+    assert tried.pieces[:steps] == plain.pieces[:steps]
+    assert tried.token_ids[: tried.pieces[steps].start] == plain.token_ids[: plain.pieces[steps].start]
+    assert [each.state for each in tried.generation.steps[:steps]] == [
+        each.state for each in plain.generation.steps[:steps]
+    ]
