@@ -46,7 +46,7 @@ def tiny_requests(generator, embedder, thorough):
     arms = [Arm(recipe, condition) for recipe in (bank.recipes if thorough else ["finish"]) for condition in CONDITIONS]
     if thorough:
         arms += [Arm("paper", "cut"), Arm("nowait"), Arm.parse("budget:30"), Arm("deer"), Arm.parse("deer:0.05")]
-        arms += [Arm("sampling"), Arm("penalty")]
+        arms += [Arm("sampling"), Arm("penalty"), Arm.parse("settle@alpha=0.5@spacing=12@spacing_at_doubts=30@share=1")]
     chat = generator.model.tokenizer.chat
     return [Request(chat(each), 90 if thorough else 50, tuple(arms), bank, each, each) for each in QUESTIONS]
 
